@@ -32,6 +32,12 @@ def _absolute_once(chosen: str) -> Path:
     return Path(chosen).expanduser().absolute()
 
 
+def with_tilde(path: Path) -> str:
+    """Return a path for showing, with `~` for the user's home, so that a shared notebook does not name the user."""
+    user_home = Path(os.path.expanduser("~"))
+    return str("~" / path.relative_to(user_home) if user_home.name and path.is_relative_to(user_home) else path)
+
+
 def config_file() -> Path:
     """Return the path of the user's TOML file of defaults. It may not exist."""
     chosen = os.environ.get("RAY_NOTEBOOK_CONFIG")

@@ -13,7 +13,7 @@ from ray_notebook.checkpoints.reports import Cell, Progress, RestoreReport, Summ
 from ray_notebook.checkpoints.storage import committing, manifest
 from ray_notebook.engine import compat
 from ray_notebook.errors import RayNotebookError
-from ray_notebook.host import trust
+from ray_notebook.host import paths, trust
 from ray_notebook.host.limits import oom_counter_file
 from ray_notebook.host.platform import hostname
 from ray_notebook.host.suppressed import log_error
@@ -497,7 +497,8 @@ class Autosave(CellListener):
 
 
 def _where_saved(root: Path) -> str:
-    return drive_status.where_saved(root) or f"Variables are saved after each cell in {root}; %ray_state lists them."
+    here = f"Variables are saved after each cell in {paths.with_tilde(root)}; %ray_state lists them."
+    return drive_status.where_saved(root) or here
 
 
 def _so_far(cell: RunningCell) -> Cell:
