@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ray_notebook.checkpoints import settings
 from ray_notebook.checkpoints.reports import RestoreReport, Variable
 from ray_notebook.checkpoints.storage import archive, listing, manifest, retention, store
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
@@ -25,7 +26,7 @@ _RECORDS = (store.STATEMENTS,)
 """The files of a run that travel with its checkpoint."""
 
 _SECRETS = (
-    "The environment is not in the file, but your data may still hold secrets, and values that you copied from there. "
+    "Your data may still hold secrets, and values that you copied from the environment. "
     "Anyone who gets the file can read it, and Kaggle publishes /kaggle/working with a public notebook."
 )
 
@@ -52,11 +53,13 @@ def export_run(run: Run, path: object) -> Exported:
         checkpoint, summary = manifest.newest(run.folder), listing.read_summary(run.folder)
         if checkpoint is None or summary is None:
             raise RayNotebookError(f"Run {run.id} has no checkpoint to export. %ray_state list --all shows the others.")
-        # The first line of a cell may set an environment variable.
+        # Of the environment variables, only those travel without which a value would load as another.
+        stored = checkpoint.environment.get("variables", {})
+        deciding = {name: stored[name] for name in settings.DECIDE_VALUES if name in stored}
         portable = replace(
             checkpoint,
-            cell=replace(checkpoint.cell, preview=""),
-            environment={key: value for key, value in checkpoint.environment.items() if key != "variables"},
+            cell=replace(checkpoint.cell, preview=""),  # It may set an environment variable.
+            environment={**checkpoint.environment, "variables": deciding},
         )
         about = {"notebook": run.notebook.label, "machine": _machine()}
         try:
@@ -78,6 +81,7 @@ def export_run(run: Run, path: object) -> Exported:
         lines.append(f"These will come back with a difference: {name_list(differing, 20)}. %ray_state says which.")
     if summary.later_cells:
         lines.append(f"What {plural(len(summary.later_cells), 'later cell')} changed was never saved, and is missing.")
+    lines.append("The environment is not in the file" + (f", except {', '.join(deciding)}." if deciding else "."))
     lines += [_SECRETS, "To load it on another machine, run %ray_state import with the file's path there."]
     return Exported(str(file), size, summary.variables, tuple(lines))
 
@@ -143,7 +147,7 @@ def _for_this_machine(environment: dict[str, Any], about: dict[str, Any]) -> tup
     kept["path"] = [[first, folder] for first, folder in path if folder not in gone]
     if gone:
         notes.append(f"It imported from folders that are not here: {name_list(gone, 5)}.")
-    if names := kept.pop("variable_names", None):
+    if names := [name for name in kept.pop("variable_names", ()) if name not in kept.get("variables", ())]:
         notes.append(f"It had set these environment variables, whose values no export holds: {name_list(names, 20)}.")
     if about.get("machine") != _machine():
         notes.append(f"It was saved on {about.get('machine')}, and this is {_machine()}.")

@@ -163,7 +163,7 @@ def test_a_session_goes_on_in_another_home_and_notebook_and_survives_a_crash_the
     first = shared.kernel(cwd=old, env={"JPY_SESSION_NAME": old / "train.ipynb"})
     first.run(CELL + "\nimport ray, sys, threading; ref = ray.put(rows); sys.path.append('/no/such/library')")
     first.run("lock = threading.Lock()\ndef total():\n    return sum(rows)")
-    first.run("%env REGION=north-by-northwest")
+    first.run("%env REGION=north-by-northwest\n%env KERAS_BACKEND=jax")
     text = first.run(f"%ray_state export '{file}'").text
     assert "Not in the file: lock" in text and "may still hold secrets" in text and "after cell [4]" in text
     assert b"north-by-northwest" not in file.read_bytes()
@@ -180,6 +180,7 @@ def test_a_session_goes_on_in_another_home_and_notebook_and_survives_a_crash_the
     for expected in ("from train.ipynb", f"folder was {old}", "/no/such/library", "REGION", "--overwrite", "ref: "):
         assert expected in text
     assert second.value("total(), noise, __import__('os').getcwd()") == [3, "mine", str(user.work)]
+    assert second.value("__import__('os').environ['KERAS_BACKEND']") == "jax" and "export holds: REGION." in text
     second.crash()
     keep(second)
     assert second.value("total(), table['rows'] is rows") == [3, True]

@@ -2,7 +2,15 @@
 
 from ray_notebook.checkpoints.settings.cell_texts import note_cell
 from ray_notebook.checkpoints.settings.reading import changed_since, describe
-from ray_notebook.checkpoints.settings.setting_again import prepare_loading, restoring
+from ray_notebook.checkpoints.settings.setting_again import DECIDE_VALUES, prepare_loading, restoring
 from ray_notebook.checkpoints.settings.variables import to_store as variables_to_store
 
-__all__ = ["changed_since", "describe", "note_cell", "prepare_loading", "restoring", "variables_to_store"]
+__all__ = [
+    "DECIDE_VALUES",
+    "changed_since",
+    "describe",
+    "note_cell",
+    "prepare_loading",
+    "restoring",
+    "variables_to_store",
+]

@@ -19,7 +19,7 @@ from ray_notebook.host.patches import Patches
 from ray_notebook.host.suppressed import log_error, logged
 
 # Without these variables, a saved value would load as another.
-_DECIDE_VALUES = ("KERAS_BACKEND", "JAX_ENABLE_X64", "TF_USE_LEGACY_KERAS")
+DECIDE_VALUES = ("KERAS_BACKEND", "JAX_ENABLE_X64", "TF_USE_LEGACY_KERAS")
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _outcome = _Outcome()
 def prepare_loading(environment: Mapping[str, Any], *, tell: bool) -> list[str]:
     """Set only what decides how saved values load. Unless this is to `tell` of it, `restoring` will."""
     stored = environment.get("variables", {})
-    _set_variables({name: stored[name] for name in _DECIDE_VALUES if name in stored})
+    _set_variables({name: stored[name] for name in DECIDE_VALUES if name in stored})
     for group, values in _not_own(environment, [group for group in GROUPS.values() if group.decides_values]):
         _set_group(group, values)
     return _take_notes() if tell else []
