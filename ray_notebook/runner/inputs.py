@@ -15,9 +15,10 @@ from typing import Any
 import cloudpickle
 
 from ray_notebook import checkpoints
-from ray_notebook.checkpoints import settings
+from ray_notebook.checkpoints import caveats, settings
 from ray_notebook.checkpoints.load import restoring
 from ray_notebook.checkpoints.serializers.credentials import is_credential
+from ray_notebook.checkpoints.storage import manifest
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import trust
 from ray_notebook.host.files import read_bytes, write_atomic
@@ -30,7 +31,6 @@ from ray_notebook.runner.records import JobRecord
 
 _SPEC = "setting.json"
 _ARGUMENTS = "arguments.pickle"
-_UNFINISHED = "its task had not finished"
 
 
 @dataclass(frozen=True)
@@ -142,15 +142,15 @@ def _note_script() -> None:
 
 def _is_unusable(variable: checkpoints.Variable, python: str) -> bool:
     """Return whether the job cannot work with this input. Any other caveat is told, and the job goes on."""
-    caveat = variable.caveat or ""
-    return not variable.saved or "ObjectRefs" in caveat or ("backward()" in caveat and "backward(" in python)
+    needs_history = caveats.NO_HISTORY in (variable.caveat or "") and "backward(" in python
+    return not variable.saved or caveats.lacks_refs(variable.caveat) or needs_history
 
 
 def _refusal(obstacles: Mapping[str, str]) -> str:
     lines = [f"  {name}: {reason}" for name, reason in obstacles.items()]
     step = "Create such things inside the job's cell."
-    if any(_UNFINISHED in reason for reason in obstacles.values()):
-        step = "This kernel's tasks die with it: wait for them with ray.get, or submit them inside the job's cell."
+    if any(manifest.UNFINISHED in reason for reason in obstacles.values()):
+        step = "Wait for this kernel's tasks with ray.get, or submit them inside the job's cell."
     return "\n".join(["The job was not started, because it reads what cannot be sent to it:", *lines, step])
 
 

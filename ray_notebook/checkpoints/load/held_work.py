@@ -6,11 +6,11 @@ from typing import Self
 
 from ray_notebook.checkpoints import actor_log
 from ray_notebook.checkpoints.actor_log import ActorUse
+from ray_notebook.checkpoints.caveats import missing_actors
 from ray_notebook.checkpoints.load.loader import Loader
 from ray_notebook.checkpoints.reports import Variable
 from ray_notebook.checkpoints.storage.manifest import Checkpoint, with_caveats
 from ray_notebook.engine import actors
-from ray_notebook.host.units import plural
 
 _GROUP_GONE = "its placement group no longer exists; create it again"
 _DOES_NOT_GO_BACK = "and an actor does not go back as variables do. Allow for that before you run those calls again."
@@ -45,10 +45,7 @@ class HeldWork:
             return Variable(variable.name, variable.type, variable.size, False, _GROUP_GONE)
         caveats = []
         if ended:
-            caveats.append(
-                f"It comes back with None in place of {plural(len(ended), 'actor')} that had ended. "
-                "Run again the cell that made it."
-            )
+            caveats.append(missing_actors(len(ended)))
         if groups_gone:
             caveats.append("It holds a placement group that no longer exists. Run again the cell that made it.")
         which = "Its actor" if variable.type == "ActorHandle" else "An actor in it"

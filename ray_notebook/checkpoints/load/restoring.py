@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_notebook.checkpoints import environment, random_states, running_work, set_since, settings
+from ray_notebook.checkpoints.caveats import missing_refs
 from ray_notebook.checkpoints.crash_markers import suspects
 from ray_notebook.checkpoints.isolation.watchdog import HANG_S
 from ray_notebook.checkpoints.load import trial
@@ -172,5 +173,5 @@ def _as_loaded(variable: Variable, checkpoint: Checkpoint, loader: Loader) -> Va
         return variable
     if failure:
         return Variable(name, variable.type, variable.size, False, failure)
-    unread = [f"It comes back without {len(faults):,} of its ObjectRefs ({faults[0]})."] if faults else []
+    unread = [missing_refs(faults)] if faults else []
     return manifest.with_caveats(variable, [*unread, *loader.caveats(name)])

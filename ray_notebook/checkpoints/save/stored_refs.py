@@ -5,12 +5,13 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
+from ray_notebook.checkpoints.caveats import missing_refs
 from ray_notebook.checkpoints.save.prefetch import WAITING, Prefetched
 from ray_notebook.checkpoints.serializers import pickle_search
 from ray_notebook.checkpoints.serializers.refusals import Unprepared
 from ray_notebook.checkpoints.storage import ref_values
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged, on_disk
-from ray_notebook.checkpoints.storage.manifest import NOT_READY, UNFINISHED, Checkpoint, Entry, missing_refs
+from ray_notebook.checkpoints.storage.manifest import NOT_READY, UNFINISHED, Checkpoint, Entry
 from ray_notebook.engine import calls, objects
 from ray_notebook.engine.calls import Call
 from ray_notebook.host.suppressed import log_error, logged

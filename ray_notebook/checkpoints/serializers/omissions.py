@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ray_notebook.checkpoints import rebuild
+from ray_notebook.checkpoints import caveats, rebuild
 from ray_notebook.checkpoints.serializers import refusals
 from ray_notebook.checkpoints.serializers.credentials import is_credential, redact, repeats_any
 from ray_notebook.checkpoints.serializers.flat import is_atom
@@ -135,5 +135,4 @@ def _caveat(container: object, path: str, bad: dict[Any, str]) -> str:
     for key, reason in bad.items():
         by_reason.setdefault(reason, []).append(f"`{_path(container, path, key)}`")
     what = name_list([f"{name_list(places, 4)} ({reason})" for reason, places in by_reason.items()], 3)
-    how = "with None in place of" if type(container) in _SEQUENCES else "without"
-    return f"It comes back {how} {what}. Set {'that' if len(bad) == 1 else 'those'} again after a restore."
+    return caveats.missing_parts(what, len(bad), leaves_none=type(container) in _SEQUENCES)

@@ -20,6 +20,7 @@ import cloudpickle
 import xxhash
 
 from ray_notebook.checkpoints import cell_names, libraries, rebuild
+from ray_notebook.checkpoints.caveats import NO_HISTORY
 from ray_notebook.checkpoints.libraries.support import Caveat, Later, with_attributes
 from ray_notebook.checkpoints.save.failures import describe
 from ray_notebook.checkpoints.serializers import arrays, comparison, definitions, flat, instances, refusals, source_text
@@ -62,7 +63,6 @@ _LIBRARY_VALUE_TYPES = {
 _ONE_OWNER = 2  # References to an instance's `__dict__`: its own, and the argument of `getrefcount`.
 _INSTANCES_LOOKED_AT = 10  # For each type in a value.
 _MAX_SAMPLES = 100
-_NO_HISTORY = "A tensor in it comes back without its autograd history, so compute it again before you call backward()."
 _SEPARATE_ATTRIBUTES = (
     "`{name}` is the `vars()` of an object in it, and comes back as a copy. Set `{name}` again after a restore."
 )
@@ -152,7 +152,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._shared.setdefault(id(part), (name, place, part))
         for key, names in self._sets.items():
             setattr(entry, key, sorted(names))
-        entry.caveats, entry.quiet = list(self._caveats), list(self._caveats) == [_NO_HISTORY]
+        entry.caveats, entry.quiet = list(self._caveats), list(self._caveats) == [NO_HISTORY]
         return entry
 
     def dump(self, value: object) -> None:
@@ -312,7 +312,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return arrays.reduce_polars(value, self._store)
         if torch and issubclass(kind, torch.Tensor):
             if not value.is_leaf:
-                self._caveats[_NO_HISTORY] = None
+                self._caveats[NO_HISTORY] = None
             elif value._backward_hooks:
                 self._caveats[_NO_HOOKS] = None
             return arrays.reduce_tensor(value, storages)

@@ -15,9 +15,11 @@ from typing import Any
 
 import xxhash
 
+from ray_notebook.checkpoints.caveats import missing_refs
 from ray_notebook.checkpoints.reports import Cell, Variable
 from ray_notebook.checkpoints.storage.chunks import Blob, Chunks, Damaged, blob_size, on_disk
 from ray_notebook.host.files import read_bytes, write_atomic
+from ray_notebook.host.graphs import reachable
 from ray_notebook.host.records import check_format
 
 FORMAT = 2
@@ -119,12 +121,7 @@ class Checkpoint:
 
     def with_needs(self, keys: Iterable[str]) -> set[str]:
         """Return these entries and all that they need, however indirectly."""
-        found: set[str] = set()
-        fresh = set(keys)
-        while fresh := (fresh & self.entries.keys()) - found:
-            found |= fresh
-            fresh = {other for key in fresh for other in self.entries[key].needs}
-        return found
+        return reachable(keys, lambda key: self.entries[key].needs, among=self.entries)
 
     def drop_unused(self) -> None:
         """Remove the entries that are not variables, and that no variable needs."""
@@ -165,11 +162,7 @@ class Checkpoint:
             for other in entry.needs:
                 neighbours.setdefault(name, set()).add(other)
                 neighbours.setdefault(other, set()).add(name)
-        found, fresh = set(), set(names)
-        while fresh:
-            found |= fresh
-            fresh = {other for name in fresh for other in neighbours.get(name, ())} - found
-        return found
+        return reachable(names, lambda name: neighbours.get(name, ()))
 
 
 def with_caveats(variable: Variable, caveats: Iterable[str], *, quiet: bool = False) -> Variable:
@@ -179,14 +172,6 @@ def with_caveats(variable: Variable, caveats: Iterable[str], *, quiet: bool = Fa
         return variable
     caveat = f"{variable.caveat} {added}" if variable.caveat else added
     return replace(variable, reason=caveat, caveat=caveat, quiet=quiet)
-
-
-def missing_refs(faults: list[str], count: int) -> str:
-    """Return the caveat for a variable of whose `count` refs some have no saved value, each for the reason given."""
-    return (
-        f"It comes back without {len(faults):,} of its {count:,} ObjectRefs (of the first: {faults[0]}). "
-        "Reading one of those raises an error, so submit its task again."
-    )
 
 
 def older_key(number: int, name: str) -> str:

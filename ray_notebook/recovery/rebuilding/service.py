@@ -2,12 +2,12 @@
 
 import functools
 import logging
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ray_notebook.checkpoints import caveats
 from ray_notebook.checkpoints.reports import RestoreReport, Variable
 from ray_notebook.checkpoints.save import changes
 from ray_notebook.checkpoints.save.variables import Variables
@@ -26,9 +26,6 @@ from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.services import KernelParts, KernelService
 
 _MOST_EARLIER_CELLS = 300
-# The words of the caveats for a value that has come back without something that it held.
-_LACKS_ACTORS = " that had ended."
-_LACKS_A_PART = re.compile(r"It comes back (with None in place of|without `)")
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +77,7 @@ class RebuildService(KernelService):
         planner = Planner(log.record, log.present())
         histories = {name: history for name in log.missing() if (history := planner.history(name))}
         pending = planner.pending()
-        in_part = [each.name for each in new if _LACKS_A_PART.search(each.caveat or "") and each.name not in histories]
+        in_part = [each.name for each in new if caveats.lacks_a_part(each.caveat) and each.name not in histories]
         report.origins = [
             *((name, messages.origin(history)) for name, history in histories.items()),
             *((package, messages.module_origin(statements)) for package, statements in pending.items()),
@@ -192,7 +189,7 @@ def withhold_in(folder: Path, names: Collection[str]) -> None:
 
 def _only_lacks_actors(variable: Variable, statements: list[Statement]) -> bool:
     """Say whether a variable's actors have ended, and its statements account for all else that it holds."""
-    if _LACKS_ACTORS not in (variable.caveat or ""):
+    if not caveats.lacks_actors(variable.caveat):
         return False
     last = next((each for each in reversed(statements) if variable.name in each.affects), None)
     is_container = variable.type in ("list", "tuple", "dict", "set")
