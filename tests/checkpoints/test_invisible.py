@@ -1,7 +1,10 @@
 """A kernel that is being saved computes what one that is not would, and lives wherever that one would."""
 
+import psutil
 import pytest
 
+from ray_notebook.host.processes import ProcessId
+from support.cells import GATE
 from support.keeping import keep
 from support.memory_cap import capped_python
 from support.waiting import wait_for
@@ -206,3 +209,22 @@ def test_calling_a_function_does_not_read_large_variables_that_it_does_not_name(
     assert cells.report.read_earlier == ["rows"]
     cells.run("uncalled()").restored()
     assert cells.report.read_earlier == []
+
+
+def test_a_waiting_writer_stores_the_right_value_of_a_ref_that_later_cells_drop(attached):
+    """The second writer gets the ref's memory from the first save, which is over long before it reads that."""
+    attached.run(f"import numpy as np, ray\n{GATE}\n%ray_state save")
+    gate = attached.cwd / "gate"
+    gate.touch()
+    attached.run("ref = ray.put(np.full(30_000, 1)); held = gate")
+    first = set(psutil.Process(attached.pid).children())
+    cell = attached.value("get_ipython().execution_count - 1")
+    (second,) = set(psutil.Process(attached.pid).children()) - first
+    second.suspend()
+    gate.unlink()
+    wait_for(lambda: not any(ProcessId.of(process.pid) for process in first))
+    attached.run("del ref")
+    attached.run("others = [ray.put(np.full(30_000, 2)) for _ in range(20)]")
+    second.resume()
+    attached.run(f"%ray_state restore ref --cell {cell}")
+    assert attached.value("int(ray.get(ref)[0])") == 1

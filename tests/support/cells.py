@@ -1,7 +1,15 @@
-"""Cells that the tests of hostile machines share."""
+"""Cells that several tests share."""
 
 START = "%load_ext ray_notebook\n%ray_start"
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
+GATE = """
+import os, time
+class Gate:
+    def __reduce__(self):
+        while os.path.exists("gate"): time.sleep(0.01)
+        return Gate, ()
+gate = Gate()"""
+"""A save that reads the variable `gate` waits for as long as the file `gate` exists."""
 
 
 def in_task(kernel, expression, **options):

@@ -83,6 +83,8 @@ class SaveProcess:
         self.board = ProgressBoard()
         self.cancelled = False
         self.started_at = time.monotonic()
+        # The writer also reads what earlier saves fetched, and Ray reuses that memory once the kernel drops it.
+        self._held = [*request.earlier, request.prefetched]
         before = [process._copy.pipe for process in earlier]
         began = cells.read()
         writer = _Writer(request, self.board, lambda: cells.read() == began, hang_s, steps)
