@@ -18,13 +18,14 @@ from ray_notebook.cluster import control
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.engine.store_socket import StoreSocket
 from ray_notebook.errors import RayNotebookError
-from ray_notebook.host.exits import ExitWatch
+from ray_notebook.host.exits import ExitWatch, wait_for_exit
 from ray_notebook.host.patches import Patches
 from ray_notebook.host.stack_agent import of_all_threads
 
 # Not SIGINT: Tune and others catch that and carry on calling Ray.
 _SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 _LEAVE_S = 4
+_TEARDOWN_S = 60
 
 
 class Guard:
@@ -83,10 +84,16 @@ class Guard:
             self._triggered = not self._cancelled
         if self.is_lost() and not sys.is_finalizing():
             try:
+                threading.Thread(target=self._divert_when_raylet_ends, name="ray-notebook-sink", daemon=True).start()
                 _wait_until_out_of_ray()
                 self._leave()
             finally:
                 self._shut_channel()
+
+    def _divert_when_raylet_ends(self) -> None:
+        """The supervisor ends a raylet that still runs after some seconds, even if this process has not left by then."""
+        if self._raylet and self._store and wait_for_exit(self._raylet, _TEARDOWN_S):
+            self._store.divert()
 
     def _shut_channel(self) -> None:
         # Not close, which would leave the connection open in any child that was forked meanwhile.

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from ray_notebook.host.processes import ProcessId
+from support.cells import GATE
 from support.users import START
 from support.waiting import wait_for
 
@@ -81,6 +82,20 @@ def test_a_call_in_the_cell_that_saw_the_raylet_die_raises(user, kernel):
 
 
 @pytest.mark.extended
+@pytest.mark.extended
+def test_a_save_that_takes_longer_than_ray_waits_for_its_drivers_does_not_end_the_kernel(user, kernel):
+    kernel.run(f"{START} --quiet{SETUP}{GATE}\n%ray_state save")
+    (user.work / "gate").touch()
+    kernel.run("held = gate, ray.put(np.arange(200_000))")
+    raylet = ProcessId.of(user.record()["raylet"]["pid"])
+    kill(user, "GCS")
+    wait_for(lambda: not raylet.alive())
+    (user.work / "gate").unlink()
+    wait_for(lambda: user.record()["restarts"] == 1)
+    assert_healed(kernel)
+    assert kernel.value("int(ray.get(held[1])[-1])") == 199_999
+
+
 def test_an_awaited_ref_raises_and_sigterm_to_the_raylet_is_survived(user, kernel):
     kernel.run(START + " --quiet" + SETUP)
     waiting = kernel.send("await forever.remote('running')")
