@@ -5,7 +5,7 @@ import dis
 import re
 import textwrap
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ from ray_notebook.checkpoints.cell_names import EVERYTHING, names_used, words
 from ray_notebook.checkpoints.save.variables import Variables
 from ray_notebook.checkpoints.serializers.pickling import has_identity
 from ray_notebook.errors import RayNotebookError
+from ray_notebook.recovery import cell_syntax
 from ray_notebook.runner.sharing import Sharing
 
 MAX_CHARS = 1_000_000
@@ -94,9 +95,9 @@ def names_of(
             first.setdefault(step.argval, step.opname)
     assigned_first = {name for name, operation in first.items() if operation.startswith("STORE")}
     used = names_used(code) | (first.keys() - assigned_first)
-    in_functions = set().union(*(names_used(part) for part in code.co_consts if isinstance(part, CodeType)))
     deleted = {step.argval for step in dis.get_instructions(code) if step.opname.startswith("DELETE")}
-    fresh = (assigned_first & set(_surely_assigned(_parse(python).body))) - in_functions - deleted
+    read, bound = cell_syntax.names_of(_parse(python).body)
+    fresh = bound - read - deleted if read.isdisjoint(("eval", "exec", "globals")) else set()
     mentioned = words(python) if EVERYTHING in used else set()
     needed = _with_what_they_use(used - assigned_first, namespace) - assigned_first
     sent = _with_what_they_use((used | mentioned | deleted) - fresh, namespace)
@@ -151,29 +152,3 @@ def _transformed(text: str) -> str:
 
 def _with_what_they_use(names: frozenset[str], namespace: dict[str, Any]) -> set[str]:
     return names_read("\n".join(name for name in names & namespace.keys() if name.isidentifier()), namespace)
-
-
-def _surely_assigned(statements: Iterable[ast.stmt]) -> Iterator[str]:
-    """Yield the names that are bound whichever way the code runs."""
-    for statement in statements:
-        match statement:
-            case ast.Assign(targets=targets):
-                yield from (name for target in targets for name in _targets(target))
-            case ast.AnnAssign(target=target, value=value) if value is not None:
-                yield from _targets(target)
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-                yield name
-            case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
-                yield from (alias.asname or alias.name.partition(".")[0] for alias in aliases)
-            case ast.With(items=items, body=body):
-                yield from (name for item in items for name in _targets(item.optional_vars))
-                yield from _surely_assigned(body)
-            case ast.If(body=body, orelse=otherwise):
-                yield from set(_surely_assigned(body)) & set(_surely_assigned(otherwise))
-
-
-def _targets(target: ast.expr | None) -> Iterator[str]:
-    if isinstance(target, ast.Name):
-        yield target.id
-    elif isinstance(target, ast.Tuple | ast.List):
-        yield from (name for part in target.elts for name in _targets(part))

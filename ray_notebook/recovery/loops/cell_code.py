@@ -3,10 +3,14 @@
 import ast
 import functools
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ray_notebook.checkpoints import cell_names, redact
-from ray_notebook.recovery.loops import flow
+from ray_notebook.host.text import clip
+from ray_notebook.recovery import cell_syntax
+from ray_notebook.recovery.loops import skipped_statements
 from ray_notebook.recovery.loops.save_points import Place
 from ray_notebook.recovery.loops.saved_cell import CREDENTIAL_IN_TEXT, Position
 
@@ -22,9 +26,13 @@ class CellCode:
     is_stored: bool = False
     """The text is on disk already, as a job's is."""
 
-    def position(self, place: Place) -> Position:
+    def position(self, place: Place, namespace: Mapping[str, Any]) -> Position:
         """Return the record of a place in this code."""
         statement, secret = self.statements[place.statement], self._secret_statements
+        rest = self.statements[place.statement :]
+        if place.turns and isinstance(statement, ast.For):  # Its iterable is not evaluated again.
+            rest[0] = ast.For(statement.target, ast.Constant(None), statement.body, statement.orelse)
+        skipped = skipped_statements.with_lost_effects(self.statements, place, namespace)
         return Position(
             source=self._source_to_store,
             digest=digest_of(self.source),
@@ -32,9 +40,9 @@ class CellCode:
             statement=place.statement,
             turns=place.turns,
             line=statement.lineno + len(self.header),
-            text=flow.first_line(statement),
-            needed=sorted(flow.names_needed(self.statements, place)),
-            settings=list(map(list, flow.possible_settings(self.statements, place))),
+            text=_first_line(statement),
+            needed=sorted(cell_syntax.names_of(rest).needed),
+            settings=[["", _first_line(each)] for each in skipped],
             obstacle=CREDENTIAL_IN_TEXT if max(secret, default=-1) >= place.statement else "",
         )
 
@@ -47,7 +55,7 @@ class CellCode:
     def _secret_statements(self) -> set[int]:
         if self.is_stored or redact(self.source) == self.source:
             return set()
-        return {index for index, statement in enumerate(self.statements) if flow.holds_credential(statement)}
+        return {index for index, statement in enumerate(self.statements) if _holds_credential(statement)}
 
     @functools.cached_property
     def _source_to_store(self) -> str:
@@ -62,3 +70,16 @@ class CellCode:
 def digest_of(source: str) -> str:
     """Return a text that is the same for two runs of one cell."""
     return hashlib.sha256(redact(source).strip().encode(errors="replace")).hexdigest()
+
+
+def _first_line(statement: ast.stmt) -> str:
+    """Return the beginning of a statement, without credentials."""
+    magic = cell_syntax.magic_of(statement)
+    text = f"{'%' if magic.body is None else '%%'}{magic.name} {magic.line}" if magic else ast.unparse(statement)
+    return "..." if _holds_credential(statement) else clip(redact(text).partition("\n")[0], 100)
+
+
+def _holds_credential(statement: ast.stmt) -> bool:
+    """Say whether a secret is written out in a statement, or in the line of a magic or a shell command in it."""
+    texts = (ast.unparse(statement), *map("%{}".format, cell_syntax.magic_texts(statement)))
+    return any(redact(text) != text for text in texts)

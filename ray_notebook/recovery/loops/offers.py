@@ -58,7 +58,7 @@ class ResumeOffer:
         if missing := usable.missing():
             title = "To go on, it needs these, which could not be saved. Make them again first"
             sections.append(ReportSection(title, rows=tuple(missing.items()), warning=True))
-        sections += skipped_settings(usable, ". If the cell needs that, run it first")
+        sections += skipped_settings(usable, ". If the cell needs that, run them first")
         start = "there" if usable is newest else f"an earlier save, {_when(usable)}"
         return [*sections, ReportSection(f"To continue it from {start}, run", code=("%ray_state resume",))]
 
@@ -66,7 +66,7 @@ class ResumeOffer:
 def skipped_settings(saved: SavedCell, advice: str = "") -> list[ReportSection]:
     """Return the section, if one is needed, on the statements whose effect a resume may lack."""
     statements = tuple(clip_list(saved.skipped_settings(), _STATEMENTS_SHOWN))
-    title = f"A resume skips these statements, and only the usual settings that they made in modules are saved{advice}"
+    title = f"A resume skips these statements, and what they may have set inside a module is not saved{advice}"
     return [ReportSection(title, code=statements, warning=True)] if statements else []
 
 

@@ -7,13 +7,14 @@
 
 import logging
 import shutil
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ray_notebook.checkpoints.storage import manifest, store
 from ray_notebook.checkpoints.storage.chunks import Chunks
 from ray_notebook.checkpoints.storage.manifest import Checkpoint
+from ray_notebook.host.graphs import reachable
+from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.records import read_record, write_record
 from ray_notebook.host.suppressed import logged
 from ray_notebook.host.units import plural
@@ -27,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Position:
+class Position(JsonData):
     """The record of where a cell was at one save."""
 
     source: str
@@ -45,7 +46,7 @@ class Position:
     with_recipes: list[str] = field(default_factory=list)
     """The variables that come back with the loop's iterator."""
     settings: list[list[str]] = field(default_factory=list)
-    """The skipped statements that `flow.possible_settings` has found."""
+    """Pairs whose second part is a skipped statement that may have acted on a module. The first is not used."""
     obstacle: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -58,7 +59,7 @@ class Position:
 
     def write(self, folder: Path, number: int) -> None:
         """Write this as the position of the checkpoint `number`, before that is committed."""
-        write_record(folder / f"position-{number}.json", FORMAT, asdict(self))
+        write_record(folder / f"position-{number}.json", FORMAT, self.to_dict())
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,8 @@ class SavedCell:
     def needed(self) -> set[str]:
         """Return the entries that the rest of the cell may use, also through functions and other values."""
         entries = self.checkpoint.entries
-        found: set[str] = set()
-        fresh = {*self.position.needed, LOOP_STATE}
-        while fresh := (fresh & entries.keys()) - found:
-            found |= fresh
-            fresh = {other for name in fresh for other in (*entries[name].reads, *entries[name].needs)}
+        roots = [*self.position.needed, LOOP_STATE]
+        found = reachable(roots, lambda name: (*entries[name].reads, *entries[name].needs), among=entries)
         return {name for name in found.difference(self.position.with_recipes) if ":" not in name}
 
     def unsaved(self) -> dict[str, str]:
@@ -106,16 +104,7 @@ class SavedCell:
 
     def skipped_settings(self) -> list[str]:
         """Return the skipped statements that may have changed a setting inside a module."""
-        entries = self.checkpoint.entries
-
-        def is_code(name: str) -> bool:
-            entry = entries.get(name)
-            kinds = ("module", "function", "builtin_function_or_method")
-            return entry is not None and (
-                entry.type in kinds or (bool(entry.imported or entry.is_class) and not entry.code)
-            )
-
-        return list(dict.fromkeys(text for root, text in self.position.settings if not root or is_code(root)))
+        return list(dict.fromkeys(text for _, text in self.position.settings))
 
     def fault_level(self) -> int:
         """Return 0 if the cell can be resumed, 1 if the user must first make variables again, and 2 if it cannot."""
@@ -147,8 +136,8 @@ def read(folder: Path, before: int | None = None) -> SavedCell | None:
     data = read_record(folder / f"position-{checkpoint.number}.json", FORMAT, strict=True) if checkpoint else None
     if checkpoint is None or data is None:
         return None
-    with logged(_log, "reading the position of a cell", KeyError):
-        return SavedCell(folder, checkpoint, Position(**{each.name: data[each.name] for each in fields(Position)}))
+    with logged(_log, "reading the position of a cell", TypeError):
+        return SavedCell(folder, checkpoint, Position.from_dict(data))
     return None
 
 
@@ -186,9 +175,6 @@ def keep_what_can_be_resumed(newest: SavedCell) -> None:
     if previous and is_better:
         copy_checkpoint(folder, previous.checkpoint, earlier)
         previous.position.write(earlier, previous.checkpoint.number)
-    _delete_positions(folder, but={item.number for item in manifest.listing(folder)})
-
-
-def _delete_positions(folder: Path, but: Collection[int]) -> None:
-    for path in set(folder.glob("position-*.json")) - {folder / f"position-{number}.json" for number in but}:
+    needed = {folder / f"position-{item.number}.json" for item in manifest.listing(folder)}
+    for path in set(folder.glob("position-*.json")) - needed:
         path.unlink(missing_ok=True)

@@ -179,7 +179,7 @@ class CellSaver:
         began, source = time.monotonic(), self._code.source
         names = set(self._code.names)
         described = iterators.describe(iterator, self._variables.among(names))
-        position = self._code.position(place)
+        position = self._code.position(place, self._target.namespace)
         obstacle = described.obstacle and f"what the loop iterates over could not be saved: {described.obstacle}"
         position = replace(
             position,

@@ -16,6 +16,7 @@ from typing import Any
 
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.patches import Patches
+from ray_notebook.recovery.cell_syntax import magic_of
 from ray_notebook.recovery.faults import FaultReporter
 from ray_notebook.recovery.loops.cell_code import CellCode
 from ray_notebook.recovery.loops.resuming import Resumption
@@ -80,9 +81,10 @@ class ShellCell:
     def _transform(self, tree: Any) -> Any:
         if threading.current_thread() is not self._thread:
             return tree
-        if magic := _transparent_magic(tree):
-            self._header.append("%%{} {}".format(*magic).rstrip())
-            self._is_one_piece = _TRANSPARENT_MAGICS[magic[0]]
+        magic = magic_of(tree.body[0]) if len(tree.body) == 1 else None
+        if magic and magic.body is not None and magic.name in _TRANSPARENT_MAGICS:
+            self._header.append(f"%%{magic.name} {magic.line}".rstrip())
+            self._is_one_piece = _TRANSPARENT_MAGICS[magic.name]
             return tree
         self._parsing.undo()
         resumption, self._resumption = self._resumption, None
@@ -123,14 +125,6 @@ class ShellCell:
         self._file = self._file or code.co_filename
         if code.co_filename == self._file and (place := next(self._places, None)):
             self.saver.at_save_point(place)
-
-
-def _transparent_magic(tree: ast.Module) -> tuple[str, str] | None:
-    """Return the name and the options of the cell magic that `tree` calls, if it is one that we can see through."""
-    match tree.body:
-        case [ast.Expr(ast.Call(ast.Attribute(attr="run_cell_magic"), [ast.Constant(name), ast.Constant(line), _]))]:
-            return (str(name), str(line)) if name in _TRANSPARENT_MAGICS else None
-    return None
 
 
 class _OwnEventLoop:

@@ -157,7 +157,7 @@ def changes_tables_of_duckdb(use: Use, package: str, sql: str | None) -> bool:
 
 def acts_on_module(use: Use, package: str, value: object) -> bool:
     """Say whether a use of the imported `value` changes something in its package that a restore does not bring back."""
-    has_saved_options = bool(_WITH_SAVED_OPTIONS.fullmatch(package)) or package in sys.stdlib_module_names
+    has_saved_options = _has_saved_options(package)
     if package == "ray_notebook" or "()" in use.path:
         return False
     if use.call is None:
@@ -173,6 +173,21 @@ def acts_on_module(use: Use, package: str, value: object) -> bool:
     if len(use.path) > 1 and _IN_PLACE.fullmatch(use.verb) and not use.verb.endswith("_"):
         return True
     return not is_installed(package) and _keeps_state(value, use.path)
+
+
+def may_act_on_module(use: Use, package: str, value: object) -> bool:
+    """Say what `acts_on_module` does, but yes in case of doubt. It serves to name a statement, and not to run it."""
+    if acts_on_module(use, package, value) or (use.is_statement and changes_tables_of_duckdb(use, package, None)):
+        return True
+    if package == "ray_notebook" or _SEEDING.fullmatch(use.verb) or not (use.call is None or use.is_statement):
+        return False
+    if _has_saved_options(package):  # Of the standard library, only the usual options are saved.
+        return package in sys.stdlib_module_names and use.verb.startswith("set") and len(use.path) < 2
+    return on_object(use, None) != "reads"
+
+
+def _has_saved_options(package: str) -> bool:
+    return bool(_WITH_SAVED_OPTIONS.fullmatch(package)) or package in sys.stdlib_module_names
 
 
 def _keeps_state(value: object, path: tuple[str, ...]) -> bool:

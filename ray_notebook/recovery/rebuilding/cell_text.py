@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from traceback import walk_tb
 from typing import Any
 
+from ray_notebook.recovery.cell_syntax import magic_of
+
 # Reading a longer cell would be noticed. It is mostly data, and that is saved as a variable.
 _LONGEST_CELL = 50_000
 _TRANSPARENT_MAGICS = ("time", "capture")
@@ -79,21 +81,13 @@ def _that_ran(
         if failed_at and 0 < failed_at[0] < first:
             return
         unfinished = bool(failed_at) and failed_at[0] <= (node.end_lineno or first)
-        body = _body_of_magic(node)
+        magic = magic_of(node)
+        body = (magic.line if magic.body is None else magic.body) if magic and magic.name in _TRANSPARENT_MAGICS else ""
         inner = statements_of(body, transform, (failed_at[1:] or [0]) if unfinished else []) if body else None
         if inner is None:
             yield CellStatement(node, _text(node, lines, first), unfinished)
         else:
             yield from (replace(each, unfinished=each.unfinished or failed_at[:1] == [0]) for each in inner)
-
-
-def _body_of_magic(node: ast.stmt) -> str:
-    """Return the code that `%time`, `%%time` or `%%capture` runs, if the statement is one of those."""
-    match node:
-        case ast.Expr(ast.Call(ast.Attribute(attr="run_line_magic" | "run_cell_magic"), [ast.Constant(name), *rest])):
-            if name in _TRANSPARENT_MAGICS and rest and isinstance(rest[-1], ast.Constant):
-                return str(rest[-1].value)
-    return ""
 
 
 def _text(node: ast.stmt, lines: list[str], first: int) -> str:

@@ -5,10 +5,12 @@ It follows calls into the functions that cells have defined. It calls no code of
 
 import ast
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_notebook.host.graphs import reachable
+from ray_notebook.recovery.cell_syntax import chain
 from ray_notebook.recovery.rebuilding import calls, cell_text, syntax
 from ray_notebook.recovery.rebuilding.record import Statement
 from ray_notebook.recovery.rebuilding.syntax import Syntax, Use
@@ -47,12 +49,12 @@ class Scope:
         """Return the package of an imported name, or ""."""
         return calls.package_of(self.namespace.get(name))
 
-    def definition(self, name: str) -> "_Definition | None":
+    def definition(self, name: str) -> "Definition | None":
         """Return the function or the class that a cell has defined under this name."""
         maker = self.makers.get(name)
-        return _definition(maker.text) if maker and maker.text.startswith(("def ", "async ", "class ", "@")) else None
+        return definition_in(maker.text) if maker and maker.text.startswith(("def ", "async ", "class ", "@")) else None
 
-    def called(self, use: Use) -> "tuple[_Definition, list[ast.expr]] | None":
+    def called(self, use: Use) -> "tuple[Definition, list[ast.expr]] | None":
         """Return the function or the method of a cell's that a use calls, and its positional arguments."""
         if use.call is None or len(use.path) > 1:
             return None
@@ -84,21 +86,21 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class _Definition:
+class Definition:
     """A function or a class that a cell has defined."""
 
     reads: frozenset[str]
     parameters: tuple[str, ...] = ()
     body: Syntax | None = None
     """It is None for a class, and for a function that does not run when it is called."""
-    methods: "Mapping[str, _Definition]" = field(default_factory=dict)
+    methods: "Mapping[str, Definition]" = field(default_factory=dict)
 
 
 def of(found: Syntax, scope: Scope, *, is_definition: bool) -> Effects:
     """Return the effects of one statement."""
     effects = Effects(reads=set(found.reads), binds=set(found.binds))
     if not is_definition:
-        effects.reads = _closure(found.reads, lambda name: getattr(scope.definition(name), "reads", ()))
+        effects.reads = reachable(found.reads, lambda name: getattr(scope.definition(name), "reads", ()))
     if not is_definition and not found.has_magic:
         iterators = (name for name in effects.reads if _is_iterator(scope.namespace.get(name)))
         effects.may_change = {name for name in iterators if not scope.opens_file(name)}
@@ -109,13 +111,13 @@ def of(found: Syntax, scope: Scope, *, is_definition: bool) -> Effects:
     effects.uses = {package for name in effects.reads if (package := scope.package(name))}
     configured_inside: set[str] = set()
     for outer in found.uses:
-        for use in _with_inner_uses(outer, scope, effects, set()):
+        for use in with_inner_uses(outer, scope, effects, set()):
             _judge(use, found, scope, effects, effects.acts_on if use is outer else configured_inside)
     if not (effects.binds or effects.changes or effects.may_change):
         # A function that also does other work, such as training, is not run again for a setting that it made.
         effects.acts_on |= configured_inside
         effects.seeds = bool(found.uses) and calls.seeds(found.uses[0])
-    linked = _closure(effects.changes | effects.may_change, lambda name: found.holds.get(name, scope.held_by(name)))
+    linked = reachable(effects.changes | effects.may_change, lambda name: found.holds.get(name, scope.held_by(name)))
     effects.may_change = {name for name in linked - effects.changes if not scope.package(name)}
     return effects
 
@@ -152,7 +154,7 @@ def _judge(use: Use, found: Syntax, scope: Scope, effects: Effects, configured: 
                 (effects.changes if how == "changes" else effects.may_change).add(name)
 
 
-def _with_inner_uses(use: Use, scope: Scope, effects: Effects, entered: set[int]) -> Iterator[Use]:
+def with_inner_uses(use: Use, scope: Scope, effects: Effects, entered: set[int]) -> Iterator[Use]:
     """Yield a use, and then those inside the function that it calls, in terms of the notebook's names."""
     yield use
     function, arguments = scope.called(use) or (None, [])
@@ -167,7 +169,7 @@ def _with_inner_uses(use: Use, scope: Scope, effects: Effects, entered: set[int]
 
     def for_the_caller(name: str) -> Iterator[ast.expr]:
         """Yield what a name of the function's, and each name that it is linked to, stands for in the caller."""
-        for each in sorted(_closure([name], lambda other: body.holds.get(other, ()))):
+        for each in sorted(reachable([name], lambda other: body.holds.get(other, ()))):
             if each in given or each not in local:
                 yield given.get(each) or ast.Name(each)
 
@@ -181,18 +183,9 @@ def _with_inner_uses(use: Use, scope: Scope, effects: Effects, entered: set[int]
             ]
             call = ast.Call(call.func, passed, [each for each in call.keywords if each.arg != "out"])
         for outer in [*for_the_caller(inner.root)] or [_OTHER]:
-            root, path = syntax.chain(outer)
+            root, path = chain(outer)
             renamed = Use("" if "()" in path else root, (*path, *inner.path), call, inner.is_statement)
-            yield from _with_inner_uses(renamed, scope, effects, entered | {id(function)})
-
-
-def _closure(names: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    found: set[str] = set()
-    fresh = set(names)
-    while fresh:
-        found |= fresh
-        fresh = {other for name in fresh for other in neighbours(name)} - found
-    return found
+            yield from with_inner_uses(renamed, scope, effects, entered | {id(function)})
 
 
 def _is_iterator(value: object) -> bool:
@@ -206,22 +199,23 @@ def _is_later(one: Statement | None, other: Statement) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _definition(text: str) -> _Definition | None:
+def definition_in(text: str) -> Definition | None:
+    """Return the function or the class with which `text` begins."""
     nodes = cell_text.parse(text)
     return _defined_by(nodes[0]) if nodes else None
 
 
-def _defined_by(node: ast.stmt) -> _Definition:
+def _defined_by(node: ast.stmt) -> Definition:
     if isinstance(node, ast.ClassDef):
         methods = {each.name: _defined_by(each) for each in node.body if isinstance(each, ast.FunctionDef)}
-        return _Definition(frozenset(syntax.of([node]).reads), methods=methods)
+        return Definition(frozenset(syntax.of([node]).reads), methods=methods)
     reads = frozenset(syntax.of([node]).reads)
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return _Definition(reads)
+        return Definition(reads)
     body = syntax.of(node.body)
     parameters = tuple(each.arg for each in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs))
     is_generator = any(isinstance(part, ast.Yield | ast.YieldFrom) for part in ast.walk(node))
-    return _Definition(reads | (body.reads - {*parameters}), parameters, None if is_generator else body)
+    return Definition(reads | (body.reads - {*parameters}), parameters, None if is_generator else body)
 
 
 @functools.lru_cache(maxsize=512)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ray_notebook.checkpoints.save.variables import Variables
 from ray_notebook.checkpoints.serializers.credentials import is_credential
+from ray_notebook.recovery.cell_syntax import DEFINITIONS
 from ray_notebook.recovery.rebuilding import effects, syntax, withholding
 from ray_notebook.recovery.rebuilding.cell_text import CellStatement
 from ray_notebook.recovery.rebuilding.record import Names, Record, Statement
@@ -21,7 +22,7 @@ UNKNOWN = "is not known, since a magic, a job, a restore or code outside the cel
 _LONGEST_STATEMENT = 20_000
 _MOST_STATEMENTS = 4000
 _CHANGES_FOLDER = re.compile(r"\bchdir\(|run_line_magic\('(cd|pushd|popd|ray_\w+)'")
-_SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Import, ast.ImportFrom, *syntax.DEFINITIONS)
+_SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Import, ast.ImportFrom, *DEFINITIONS)
 
 
 class StatementLog:
@@ -161,7 +162,7 @@ class StatementLog:
         node, namespace = part.node, self._namespace
         if part.text.startswith("get_ipython().run_line_magic('ray_"):
             return None
-        did = effects.of(found, effects.Scope(namespace, self._makers), is_definition=type(node) in syntax.DEFINITIONS)
+        did = effects.of(found, effects.Scope(namespace, self._makers), is_definition=type(node) in DEFINITIONS)
         is_sure = isinstance(node, _SIMPLE) and not part.unfinished
         binds = {name for name in did.binds if name in rebound or (is_sure and name in found.binds)}
         inputs = {name for name in did.reads if name in self._makers} | self.variables.among(did.reads).keys()

@@ -5,10 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ray_notebook.recovery.loops import flow
-from ray_notebook.recovery.loops.save_points import Place
-
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+from ray_notebook.recovery.cell_syntax import DEFINITIONS, chain, names_of
 
 # The result of one of these methods, or of a call with one of these keywords, acts on the object that it came from.
 _LINKING_METHODS = frozenset({"cursor", "connect", "begin", "parameters", "named_parameters", "to", "cuda", "cpu"})
@@ -63,7 +60,7 @@ def of(statements: Sequence[ast.stmt]) -> Syntax:
     match statements:
         case [ast.Assign([ast.Name(name)], value)] if _is_data(value):
             return Syntax(binds={name})
-    found = Syntax(reads=flow.names_needed(statements, Place(0)))
+    found = Syntax(reads=names_of(statements).needed)
     stack: list[ast.AST] = list(statements)
     discarded: set[ast.AST] = set()
     sources: list[tuple[str, ast.expr]] = []
@@ -122,15 +119,6 @@ def of(statements: Sequence[ast.stmt]) -> Syntax:
 def tables_in(text: str) -> list[str]:
     """Return the names of the tables that a text reads, if it is a query."""
     return _TABLE.findall(text) if _QUERY.search(text) else []
-
-
-def chain(node: ast.AST) -> tuple[str, tuple[str, ...]]:
-    """Return the `root` and the `path` of an expression, as a `Use` has them."""
-    path = []
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        path.append(node.attr if isinstance(node, ast.Attribute) else "()" if isinstance(node, ast.Call) else "[]")
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else "", tuple(reversed(path))
 
 
 def whole_or_part(node: ast.AST) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ray_notebook.checkpoints import redact
 from ray_notebook.checkpoints.serializers.credentials import is_credential
+from ray_notebook.recovery.cell_syntax import chain
 from ray_notebook.recovery.rebuilding import syntax
 from ray_notebook.recovery.rebuilding.record import Statement
 
@@ -95,7 +96,7 @@ def _gives_away(node: ast.AST, bound: Collection[str]) -> bool:
         case ast.keyword(str(name), value):
             return any(name in _SECRET_KEYWORDS or is_credential(name, text) for text in _literals(value))
         case ast.Call(function, arguments, keywords):
-            root, path = syntax.chain(function)
+            root, path = chain(function)
             verb = path[-1] if path else root
             texts = [text for each in (*arguments, *(each.value for each in keywords)) for text in _literals(each)]
             if verb.lower() in ("connect", "ftp"):  # These take a host, a user and a password, in that order.

@@ -3,12 +3,14 @@
 import ast
 import random
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
 from ray_notebook.errors import RayNotebookError
-from ray_notebook.recovery.loops import flow, later_changes, resuming, saved_cell
+from ray_notebook.recovery import cell_syntax
+from ray_notebook.recovery.loops import later_changes, resuming, saved_cell, skipped_statements
 from ray_notebook.recovery.loops.save_points import Place
 from ray_notebook.recovery.loops.saver import INTERVAL_VARIABLE, interval_s
 
@@ -230,7 +232,7 @@ def test_code_runs_with_nothing_but_the_names_that_it_is_said_to_need(seed):
     rng = random.Random(seed)
     for _ in range(100):
         source = "\n".join(random_block(rng, 2))
-        needed = flow.names_needed(ast.parse(source).body, Place(0))
+        needed = cell_syntax.names_of(ast.parse(source).body).needed
         everything = {name: rng.randrange(6) for name in "abcd"}
         few = {name: value for name, value in everything.items() if name in needed}
         exec(source, everything)
@@ -238,23 +240,39 @@ def test_code_runs_with_nothing_but_the_names_that_it_is_said_to_need(seed):
         assert few.items() <= everything.items(), source
 
 
-def test_only_statements_that_may_set_something_in_a_module_are_named(new_cell):
+@pytest.mark.parametrize(
+    ("statement", "is_named"),
+    [
+        *((text, False) for text in ("rows.append(1)", "print(rows)", "random.seed(0)", "gc.collect()", "work(rows)")),
+        *((text, False) for text in ("np.set_printoptions(2)", "np.save('a', rows)", "os.environ['A'] = 'b'")),
+        *((text, False) for text in ("decimal.getcontext().prec = 28", "tool.save(rows)", "x = tool.compute()")),
+        *((text, True) for text in ("tool.pandas()", "tool.anything()", "tool.get_config().level = 1", "np.own = 1")),
+        *((text, True) for text in ("socket.setdefaulttimeout(1)", "prepare()", "x = prepare()", "without_source()")),
+        ("get_ipython().run_line_magic('load_ext', 'autoreload')", True),
+        ("get_ipython().run_line_magic('cd', 'data')", False),
+    ],
+)
+def test_only_statements_that_may_set_something_in_a_module_are_named(tmp_path, statement, is_named):
+    file, namespace = tmp_path / "cell.py", {"__name__": "__main__", "tool": types.ModuleType("tool"), "rows": []}
+    file.write_text("def work(rows):\n    rows.append(np.ones(1))\ndef prepare():\n    tool.enable()\n")
+    exec(compile(file.read_text(), file, "exec"), namespace)
+    exec("import decimal, gc, os, random, socket, numpy as np\ndef without_source(): pass", namespace)
+    cell = ast.parse(f"if rows:\n    {statement}\npass").body
+    assert bool(list(skipped_statements.with_lost_effects(cell, Place(1), namespace))) == is_named
+
+
+def test_of_the_loop_that_goes_on_only_assignments_are_named(new_cell):
     cell = new_cell("""
-import decimal, os, random, sys
-from fractions import Fraction
-rows = []
-rows.append(1); print(rows); random.seed(0)
-if rows:
-    decimal.getcontext().prec = 28
-Fraction.from_float(1.0)
+import sys, colorsys
+sys.setswitchinterval(sys.getswitchinterval())
 for n in range(2):
-    decimal.getcontext().prec *= 1
-    os.getcwd()
+    colorsys.ONE_THIRD *= 1
+    sys.setrecursionlimit(sys.getrecursionlimit())
     if n: crash()
 """)
     cell.run()
-    before_the_loop = ["decimal.getcontext().prec = 28", "Fraction.from_float(1.0)"]
-    assert cell.saves()[0].skipped_settings() == [*before_the_loop, "decimal.getcontext().prec *= 1"]
+    named = ["sys.setswitchinterval(sys.getswitchinterval())", "colorsys.ONE_THIRD *= 1"]
+    assert cell.saves()[0].skipped_settings() == named
 
 
 SAMPLE = Path(__file__).parent / "sample-format-1"
