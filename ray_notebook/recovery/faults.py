@@ -4,6 +4,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 from ray_notebook.host.suppressed import log_error
 from ray_notebook.host.text import printable
@@ -11,9 +12,9 @@ from ray_notebook.host.text import printable
 _log = logging.getLogger(__name__)
 
 
-def tell(message: str) -> None:
+def tell(message: str, stream: TextIO | None = None) -> None:
     """Print one notice under the running cell."""
-    print(f"ray-notebook: {printable(message, escape=True)}", file=sys.stderr)
+    print(f"ray-notebook: {printable(message, escape=True)}", file=stream or sys.stderr)
 
 
 class FaultReporter:

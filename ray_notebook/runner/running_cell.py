@@ -1,7 +1,6 @@
 """Saves a job's cell while it runs, and continues it from the last save when the job is resumed."""
 
 import ast
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from ray_notebook.checkpoints.storage.manifest import Entry
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import trust
 from ray_notebook.recovery import runs
+from ray_notebook.recovery.faults import tell
 from ray_notebook.recovery.loops import offers, resuming, saved_cell
 from ray_notebook.recovery.loops.cell_code import CellCode
 from ray_notebook.recovery.loops.resuming import Resumption
@@ -34,7 +34,7 @@ def saver_for(job: JobRecord, python: str, namespace: dict[str, Any], hidden: di
         return queue
 
     code = CellCode(python, cell.keeping_last_value(python).body, is_stored=True)
-    return CellSaver(code, SaveTarget(namespace, lambda: hidden, open_queue, _tell))
+    return CellSaver(code, SaveTarget(namespace, lambda: hidden, open_queue, tell))
 
 
 def code_to_run(saver: CellSaver, resumption: Resumption | None, namespace: dict[str, Any]) -> ast.Module:
@@ -65,10 +65,10 @@ def load_last_save(job: JobRecord, withheld: list[str], namespace: dict[str, Any
     try:
         resumption = resuming.load(saved, resuming.plan_resume(saved, _inputs(job), namespace.keys(), ()), namespace)
     except RayNotebookError as error:
-        _tell(f"The job starts from the first line of its cell after all. {error}.")
+        tell(f"The job starts from the first line of its cell after all. {error}.")
         return None
     notes = [*resumption.notes, *(section.text() for section in offers.skipped_settings(saved))]
-    _tell("\n".join([f"The job goes on {saved.position.place}.", *notes]))
+    tell("\n".join([f"The job goes on {saved.position.place}.", *notes]))
     return resumption
 
 
@@ -112,7 +112,3 @@ def _saves(job: JobRecord) -> list[SavedCell]:
 def _inputs(job: JobRecord) -> dict[str, Entry]:
     checkpoint = manifest.newest(job.folder / records.INPUTS)
     return checkpoint.entries if checkpoint else {}
-
-
-def _tell(message: str) -> None:
-    print(f"ray-notebook: {message}", file=sys.stderr)

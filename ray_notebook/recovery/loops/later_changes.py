@@ -13,6 +13,7 @@ from typing import Any
 
 import xxhash
 
+from ray_notebook.checkpoints.reports import RestoreReport
 from ray_notebook.checkpoints.storage import manifest
 from ray_notebook.checkpoints.storage.manifest import Entry
 from ray_notebook.host.records import NewerFormatError, read_record, write_record
@@ -44,7 +45,6 @@ class LaterChanges:
 
     def __init__(self, own: Path, crashed: Path) -> None:
         self.own, self.crashed = own, crashed
-        self._restoring: tuple[set[str], dict[str, int]] | None = None
         self._fresh: dict[str, int] = {}  # The ids of restored values that no checkpoint has been read for yet.
 
     @property
@@ -52,17 +52,12 @@ class LaterChanges:
         """Whether `note_checkpoint` should be called before the next cell runs."""
         return bool(self._fresh)
 
-    def before_restore(self, source: Path, namespace: dict[str, Any]) -> None:
-        """Note that variables are about to be restored from the run `source`."""
-        self.after_restore(namespace)
-        self._restoring = untouched_in(source, self.crashed), {name: id(value) for name, value in namespace.items()}
-
-    def after_restore(self, namespace: dict[str, Any]) -> None:
-        """Note what a restore has bound, if there was one."""
-        if self._restoring is not None:
-            (names, before), self._restoring = self._restoring, None
-            ids = {name: id(namespace[name]) for name in names & namespace.keys()}
-            self._fresh |= {name: identity for name, identity in ids.items() if before.get(name) != identity}
+    def note_restore(self, source: Path, report: RestoreReport, namespace: dict[str, Any]) -> None:
+        """Note what a restore from the run `source` has just bound. Going back to an earlier state is a change."""
+        newest = manifest.newest(source)
+        if newest and newest.saved_at == report.saved_at:
+            names = untouched_in(source, self.crashed).intersection(each.name for each in report.restored)
+            self._fresh |= {name: id(namespace[name]) for name in names}
             self._write(dict.fromkeys(self._fresh))
 
     def note_checkpoint(self) -> None:

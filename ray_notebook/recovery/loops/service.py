@@ -11,7 +11,6 @@ from ray_notebook.checkpoints.save.variables import Variables
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import trust
 from ray_notebook.host.text import printable
-from ray_notebook.recovery import history
 from ray_notebook.recovery.cell_events import RunningCell
 from ray_notebook.recovery.drive import client as drive
 from ray_notebook.recovery.faults import tell
@@ -75,25 +74,20 @@ class LoopService(KernelService):
         self._drop_saves()
         while self._cells:
             self._cells.pop().close()
-        if self._later:
-            self._later.after_restore(self._namespace)
         if self._offered and error is None and digest_of(cell.source) == self._offered:
             self._completed.add(self._offered)
         # Only now has the checkpoint begun that replaces their saves.
         while self._completed:
             self._withdraw(self._completed.pop())
 
-    def before_restore(self, source: Run) -> None:
+    def after_restore(self, source: Run, report: RestoreReport) -> None:
         """Note where the variables come from, so that a resume can tell which have been changed since."""
-        summary = history.summary_of(source)
-        self._half_done = summary.cell if summary and not summary.cell.finished else None
+        self._half_done = None if report.cell.finished else report.cell
         if (offer := self._find()) and (later := self._later_changes(offer)):
-            later.before_restore(source.folder, self._namespace)
+            later.note_restore(source.folder, report, self._namespace)
 
     def report(self, decision: Decision) -> list[ReportSection]:
         """Offer to resume the cell that an earlier kernel did not finish."""
-        if self._later:
-            self._later.after_restore(self._namespace)
         offer, last = self._find(), decision.last
         if offer is None:
             return []
@@ -184,7 +178,6 @@ class LoopService(KernelService):
         assert later is not None
         with progress_line() as progress:
             checkpointer.flush(progress=progress)
-            later.after_restore(self._namespace)
             variables = Variables(self._namespace, lambda: self.kernel.shell.user_ns_hidden).all()
             before = later_changes.entries_of(offer.run.folder)
             plan = resuming.plan_resume(saved, before, variables.keys(), later.changed(variables))
@@ -212,7 +205,7 @@ class LoopService(KernelService):
             lambda: shell.user_ns_hidden,
             checkpointer.queue_for_running_cell,
             # `%%capture` replaces the stream later, and a notice is no output of the cell's.
-            lambda message: print(f"ray-notebook: {printable(message, escape=True)}", file=stream),
+            lambda message: tell(message, stream),
             running.number if running else None,
         )
         self._saving_with = checkpointer
