@@ -85,7 +85,7 @@ def list_saved(run: str | None = None, *, all: bool = False, state_dir: Folder =
         off = f"This kernel's variables are not being saved, because {autosave.why_not_saving}"
         return listing.of_runs(lookup.related_runs(state_dir), off, notices)
     others = [other for other in lookup.related_runs(state_dir) if other.folder != lookup.own_folder()]
-    summary = autosave.status()
+    summary = autosave.require_saving().status()
     return listing.of_run(autosave.run, summary, others, [*notices, *drive_status.describe(autosave.run.folder)])
 
 
@@ -102,7 +102,7 @@ def list_history(
     drive.look_in(state_dir)
     autosave, roots = lookup.own_autosave(), lookup.roots(state_dir)
     if autosave and autosave.checkpointer:
-        autosave.flush()
+        autosave.require_saving().flush()
     snapshots = lookup.snapshots(run, state_dir, every=all and run is None)
     if run is not None:
         chosen = lookup.matching_runs(run, lookup.all_runs(state_dir))
@@ -132,18 +132,18 @@ def save(*, name: str | None = None, overwrite: bool = False) -> Listing:
         raise RayNotebookError(
             f"This notebook has a snapshot named {name} already. Choose another name, or add --overwrite to replace it."
         )
-    summary = autosave.save()
+    saving = autosave.require_saving()
+    summary = saving.save()
     if name is not None:
-        autosave.make_snapshot(name)
+        saving.make_snapshot(name)
         for one in replaced:
             one.delete()
         notices = [f"Kept as the snapshot {name}. To go back to it, run %ray_state restore --snapshot {name}"]
     _need_loops("save").save_soon()
-    assert autosave.run is not None
     if copies := session.of_this_process().service(DriveCopies):
         copies.copy_now()
     drive.forget(one.folder for one in replaced)
-    return listing.of_run(autosave.run, summary, notices=[*notices, *drive_status.describe(autosave.run.folder)])
+    return listing.of_run(saving.run, summary, notices=[*notices, *drive_status.describe(saving.run.folder)])
 
 
 @explains_wrong_types
@@ -211,7 +211,7 @@ def resume(*, overwrite: bool = False) -> None:
 
 def undo() -> Recovery:
     """Put the variables back as they were before the last cell that changed any."""
-    return Recovery(report=_need_autosave("undo").undo())
+    return Recovery(report=_need_autosave("undo").require_saving().undo())
 
 
 @explains_wrong_types
@@ -227,10 +227,9 @@ def export_file(path: str | os.PathLike[str], *, run: str | None = None, state_d
         return transfer.export_run(source, path)
     if current_shell() is None:
         raise RayNotebookError("Say what to export with --run: a notebook's path or a run's id.")
-    autosave = _need_autosave("export")
-    autosave.save()
-    assert autosave.run is not None
-    return transfer.export_run(autosave.run, path)
+    saving = _need_autosave("export").require_saving()
+    saving.save()
+    return transfer.export_run(saving.run, path)
 
 
 @explains_wrong_types

@@ -1,49 +1,34 @@
 """Saves one kernel's variables after each cell, and restores variables into it."""
 
 import logging
-import re
-import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ray_notebook import checkpoints
-from ray_notebook.checkpoints.reports import Cell, Progress, RestoreReport, Summary
-from ray_notebook.checkpoints.storage import committing, manifest
-from ray_notebook.engine import compat
+from ray_notebook.checkpoints.reports import RestoreReport
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import paths, trust
-from ray_notebook.host.limits import oom_counter_file
 from ray_notebook.host.platform import hostname
 from ray_notebook.host.suppressed import log_error
-from ray_notebook.recovery import history, named_snapshots, policy, restoring, runs
+from ray_notebook.recovery import history, policy, restoring, runs
 from ray_notebook.recovery.cell_events import CellEvents, CellListener, RunningCell
 from ray_notebook.recovery.drive import status as drive_status
-from ray_notebook.recovery.earlier_states import EarlierState, is_this_kernels
+from ray_notebook.recovery.earlier_states import EarlierState
 from ray_notebook.recovery.faults import tell
 from ray_notebook.recovery.identity import identify
-from ray_notebook.recovery.last_cell import LastCell, excerpt
+from ray_notebook.recovery.open_run import OpenRun, SaveSettings
 from ray_notebook.recovery.progress import progress_line
 from ray_notebook.recovery.report import Recovery, ReportSection
-from ray_notebook.recovery.run_recorder import RunRecorder
 from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.services import KernelService
+
+__all__ = ["Autosave", "NameChoices", "SaveSettings"]
 
 _log = logging.getLogger(__name__)
 
 _NO_STATE = "this kernel was started with --no-state. Run %ray_stop, then %ray_start."
-_ONLY_A_SAVE = re.compile(r"%?ray_state\s+(save|export)\b.*|(ray_notebook\.)?state\.(save|export_file)\([^()]*\)")
-_ONLY_A_RESTORE = re.compile(r"%?ray_state\s+restore\b.*|(ray_notebook\.)?state\.restore\([^()]*\)")
-
-
-@dataclass(frozen=True)
-class SaveSettings:
-    """The options of `%ray_start` that concern saving."""
-
-    root: Path
-    enabled: bool
-    keep_actors: bool | None
 
 
 @dataclass
@@ -52,15 +37,6 @@ class NameChoices:
 
     excluded: set[str] = field(default_factory=set)
     included: set[str] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class _OpenRun:
-    """The run that this kernel writes, and the settings with which it was opened."""
-
-    recorder: RunRecorder
-    checkpointer: "checkpoints.Checkpointer"
-    settings: SaveSettings
 
 
 class Autosave(CellListener):
@@ -86,7 +62,7 @@ class Autosave(CellListener):
         self._choices = choices
         self._services = services
         self._on_new_run = on_new_run
-        self._open: _OpenRun | None = None
+        self._open: OpenRun | None = None
         self._problem: str | None = None
         """Why no run could be opened for the settings. It completes "..., because"."""
         self._retry = False
@@ -95,12 +71,11 @@ class Autosave(CellListener):
         self.last_cell_number: int | None = None
         self._just_forgot = False
         self._restores = restoring.RestoreHistory()
-        self._undoable_restore: RestoreReport | None = None
 
     @property
     def run(self) -> Run | None:
         """The run that this kernel holds. After `--no-state` it is no longer written, but still holds its actors."""
-        return self._open.recorder.run if self._open else None
+        return self._open.run if self._open else None
 
     @property
     def why_not_saving(self) -> str | None:
@@ -120,9 +95,9 @@ class Autosave(CellListener):
         return self._saving.checkpointer if self._saving else None
 
     @property
-    def _saving(self) -> _OpenRun | None:
+    def _saving(self) -> OpenRun | None:
         current = self._open
-        return current if current and current.recorder.run.ended_at is None else None
+        return current if current and current.run.ended_at is None else None
 
     def configure(self, settings: SaveSettings) -> None:
         """Start saving, or move to other settings. A folder that cannot be used is reported by `recover`."""
@@ -132,7 +107,7 @@ class Autosave(CellListener):
             self._needs_recovery = True
         saving = self._saving
         if saving is not None:
-            self._flush(saving)  # Nothing has changed yet if this wait is interrupted.
+            saving.flush()  # Nothing has changed yet if this wait is interrupted.
         self.settings, self._problem, self._retry = settings, None, False
         self._needs_announcement = settings.enabled
         if settings.enabled and not (saving and saving.settings == settings):
@@ -151,7 +126,7 @@ class Autosave(CellListener):
         self._choices.included = set(current.checkpointer.included)
         with self._faults.catching("finish saving"):
             try:
-                self._flush(current)
+                current.flush()
             finally:
                 current.recorder.close()
                 current.recorder.end("stopped")
@@ -179,7 +154,7 @@ class Autosave(CellListener):
             return recovery.with_warning(f"Variables are still saved in {root}, because {self._problem}")
         with self._faults.catching("clear out old checkpoints"):
             checkpoints.prune(root)
-        if refusal := trust.admit(saving.recorder.run.folder):
+        if refusal := trust.admit(saving.run.folder):
             warning = refusal.message("nothing will be restored from there unasked")
             recovery = recovery.with_warning(f"{warning} Or choose another --state-dir.")
         return replace(recovery, notes=(*recovery.notes, _where_saved(root)))
@@ -190,7 +165,7 @@ class Autosave(CellListener):
             "name": self.notebook.label,
             "path": self.notebook.path,
             "kernel_id": self.notebook.kernel_id,
-            "run": str(self._saving.recorder.run.folder) if self._saving else None,
+            "run": str(self._saving.run.folder) if self._saving else None,
         }
 
     def update_record(self, **changes: Any) -> None:
@@ -201,55 +176,18 @@ class Autosave(CellListener):
             self.notebook = changes["notebook"]
             self._on_new_run()
 
-    def flush(self) -> None:
-        """Wait for the saves that have begun."""
-        self._flush(self._require_saving())
-
-    def status(self) -> Summary | None:
-        """Wait for the saves that have begun, and return what the newest checkpoint holds."""
-        saving = self._require_saving()
-        self._flush(saving)
-        with progress_line() as progress:
-            return saving.checkpointer.status(progress)
-
-    def save(self) -> Summary:
-        """Read every variable and save it now. Inside a cell that does more, the save is labelled as during it."""
-        checkpointer, cell = self._require_saving().checkpointer, self._events.running
-        during = _so_far(cell) if cell is not None and not _is_only(_ONLY_A_SAVE, cell.source) else None
-        with progress_line() as progress:
-            return checkpointer.save(progress, during=during)
-
-    def make_snapshot(self, name: str) -> None:
-        """Keep the newest checkpoint under a name."""
-        saving = self._require_saving()
-        with progress_line() as progress, saving.checkpointer.paused(progress):
-            named_snapshots.create(saving.recorder.run, name, progress)
+    def require_saving(self) -> OpenRun:
+        """Return the run that is being written, or raise with the reason why there is none."""
+        self.retry()
+        if self._saving is None:
+            raise RayNotebookError(f"This kernel's variables are not being saved, because {self.why_not_saving}")
+        return self._saving
 
     def go_back(
         self, find: Callable[[int], EarlierState], names: Sequence[str] | None, overwrite: bool
     ) -> RestoreReport:
-        """Save the variables, and then make them, or `names`, what they were in an earlier state.
-
-        `find` is given the number of this kernel's last finished cell, and returns that state.
-        """
-        saving, cell = self._require_saving(), self._events.running
-        checkpointer = saving.checkpointer
-        with progress_line() as progress, checkpointer.paused(progress):
-            self._catch_up(checkpointer, progress)
-            state = find(cell.number - 1 if cell and cell.number else self._shell.execution_count - 1)
-            if unknown := sorted(set(names or ()) - set(state.checkpoint.names())):
-                raise RayNotebookError(
-                    f"There is no variable named {', '.join(unknown)} in {state.title}. "
-                    f"%ray_state history {unknown[0]} lists where there is."
-                )
-            is_own = is_this_kernels(state.run)
-            with saving.recorder.restoring():
-                report = checkpointer.go_back(
-                    state.folder, state.checkpoint, names, overwrite, progress, of_other_kernel=not is_own
-                )
-        undo = ["To take this back, run %ray_state undo."] if report.restored or report.removed else []
-        report.notes = [*state.notes, *report.notes, *undo]
-        return self._after_restore(saving.recorder.run if is_own else state.run, report)
+        """Do what `OpenRun.go_back` does, and tell the services."""
+        return self._after_restore(*self.require_saving().go_back(find, names, overwrite))
 
     def restore(self, source: Run, names: Sequence[str] | None = None, overwrite: bool = False) -> RestoreReport:
         """Restore the variables of `source`, or only `names`. What is left over is offered after the next crash."""
@@ -267,41 +205,23 @@ class Autosave(CellListener):
             report = restoring.restore_unsaved(source, self._shell.user_ns, names, overwrite)
             self._restores.finish(source, names)
             return self._after_restore(source, report)
-        with saving.recorder.restoring(), progress_line() as progress:
-            report = saving.checkpointer.restore(source.folder, names, overwrite, progress)
+        with saving.recorder.restoring():
+            report = saving.restore(source, names, overwrite)
             self._restores.finish(source, names)
             self._record_restores()
         source.note_restored()
-        self._undoable_restore = report
         return self._after_restore(source, report)
-
-    def undo(self) -> RestoreReport:
-        """Take back the last change to the variables."""
-        saving, restored, namespace = self._require_saving(), self._undoable_restore, self._shell.user_ns
-        with saving.recorder.restoring(), progress_line() as progress:
-            if saving.checkpointer.has_just_gone_back:
-                self._catch_up(saving.checkpointer, progress)
-            saving.checkpointer.flush(progress=progress)
-            changes = [item.changed for item in manifest.listing(saving.recorder.run.folder)]
-            if restored is None or any(changes[1:]):
-                return saving.checkpointer.undo(progress)
-        # The only change so far is the restore in this kernel's first cell, and no checkpoint precedes it.
-        self._undoable_restore = None
-        names = [variable.name for variable in restored.restored if variable.name in namespace]
-        for name in names:
-            del namespace[name]
-        return RestoreReport(restored.cell, restored.saved_at, removed=names)
 
     def exclude(self, names: Collection[str]) -> None:
         """Stop saving these variables, and erase their copies in this kernel's run."""
         if not self.settings.enabled:
-            self._require_saving()
+            self.require_saving()
         self._exclude(names)
 
     def include(self, names: Collection[str]) -> None:
         """Save these variables, even if they were excluded or look like credentials."""
         if not self.settings.enabled:
-            self._require_saving()
+            self.require_saving()
         if self._open is not None:
             self._open.checkpointer.include(names)
         self._choices.included |= set(names)
@@ -310,9 +230,8 @@ class Autosave(CellListener):
     def forget(self) -> None:
         """Delete the checkpoints of this kernel's run. The running cell is not saved, and the next one is."""
         if self._open is not None:
-            self._open.checkpointer.forget()
+            self._open.forget()
         self._just_forgot = True
-        self._undoable_restore = None
 
     def retry(self) -> None:
         """Open the run that could not be opened before, if the folder now allows it."""
@@ -378,11 +297,11 @@ class Autosave(CellListener):
         """Open a run for the settings, hand any earlier run over to it, and return whether that worked."""
         earlier = self._open
         try:
-            opened = self._create_run()
+            opened = OpenRun(self._shell, self._events, self.notebook, self.settings, lambda: self.last_cell_number)
         except Exception as error:  # Ray is still worth starting.
             self._note_problem(error)
             return False
-        self._open, self._problem, self._retry, self._undoable_restore = opened, None, False, None
+        self._open, self._problem, self._retry = opened, None, False
         if earlier is None:
             opened.checkpointer.include(self._choices.included)
             opened.checkpointer.exclude(self._choices.excluded)
@@ -396,34 +315,8 @@ class Autosave(CellListener):
         opened.recorder.arm()
         if self._events.running is not None:
             self.cell_started(self._events.running)
-        _log.debug("Started saving in %s", opened.recorder.run.folder)
+        _log.debug("Started saving in %s", opened.run.folder)
         return True
-
-    def _create_run(self) -> _OpenRun:
-        # Importing the checkpointer imports cloudpickle, and only an imported library is checked.
-        from ray_notebook.checkpoints.checkpointer import Checkpointer
-
-        for library in ("IPython", "ipykernel", "cloudpickle"):
-            compat.check_and_print(library)
-        shell, settings = self._shell, self.settings
-        committing.make_room(settings.root, 0)
-        run = runs.create(settings.root, self.notebook, oom_counter_file())
-        recorder = None
-        try:
-            recorder = RunRecorder(shell, run, on_exit=lambda: checkpointer.close())
-            checkpointer = Checkpointer(
-                run.folder,
-                shell.user_ns,
-                root=settings.root,
-                hidden=lambda: shell.user_ns_hidden,
-                keep_actors=bool(settings.keep_actors),
-            )
-        except BaseException:
-            if recorder is not None:
-                recorder.close()
-            run.abandon()
-            raise
-        return _OpenRun(recorder, checkpointer, settings)
 
     def _note_problem(self, error: Exception) -> None:
         cause = error.__cause__ or error
@@ -448,7 +341,7 @@ class Autosave(CellListener):
             tell("The restore was interrupted. Run %ray_state restore to finish it.")
             raise
         finally:
-            if self._saving is not None and self._saving.recorder.run.phase == "starting":
+            if self._saving is not None and self._saving.run.phase == "starting":
                 self._saving.recorder.update(phase="running")
         return Recovery()
 
@@ -459,17 +352,9 @@ class Autosave(CellListener):
                 sections += service.report(decision)
         return sections
 
-    def _catch_up(self, checkpointer: "checkpoints.Checkpointer", progress: Progress | None) -> None:
-        """Make sure that the newest checkpoint has the variables as they are now, even in the middle of a cell."""
-        if (cell := self._events.running) is None:
-            checkpointer.catch_up(Cell(self.last_cell_number, "", time.time()), "", may_have_changed=True)
-        else:
-            does_more = not _is_only(_ONLY_A_RESTORE, cell.source)
-            checkpointer.catch_up(_so_far(cell), cell.source, may_have_changed=does_more, progress=progress)
-
     def _after_restore(self, source: Run, report: RestoreReport) -> RestoreReport:
         for service in self._services:
-            with self._faults.catching("find what can be rebuilt"):
+            with self._faults.catching("note what was restored"):
                 service.after_restore(source, report)
         return report
 
@@ -484,28 +369,7 @@ class Autosave(CellListener):
         self._choices.excluded |= set(names)
         self._choices.included -= set(names)
 
-    def _require_saving(self) -> _OpenRun:
-        self.retry()
-        if self._saving is None:
-            raise RayNotebookError(f"This kernel's variables are not being saved, because {self.why_not_saving}")
-        return self._saving
-
-    @staticmethod
-    def _flush(current: _OpenRun) -> None:
-        with progress_line() as progress:
-            current.checkpointer.flush(progress=progress)
-
 
 def _where_saved(root: Path) -> str:
     here = f"Variables are saved after each cell in {paths.with_tilde(root)}; %ray_state lists them."
     return drive_status.where_saved(root) or here
-
-
-def _so_far(cell: RunningCell) -> Cell:
-    return Cell(cell.number, LastCell(cell.number, excerpt(cell.source)).title, time.time(), finished=False)
-
-
-def _is_only(command: re.Pattern[str], source: str) -> bool:
-    """Return whether a cell is one `command`, so that the variables are still as the last cell left them."""
-    code = "\n".join(line.partition("#")[0] for line in source.splitlines())
-    return command.fullmatch(code.strip()) is not None

@@ -57,6 +57,11 @@ def excerpt(source: str) -> str:
     return text if redacted == text else redacted.partition("\n")[0]
 
 
+def title_of(source: str) -> str:
+    """Return the first line of a cell's code, as far as it may go to the disk."""
+    return LastCell(None, excerpt(source)).title
+
+
 class CellFile:
     """The file that names the running cell.
 

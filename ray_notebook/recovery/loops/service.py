@@ -14,7 +14,7 @@ from ray_notebook.host.text import printable
 from ray_notebook.recovery.cell_events import RunningCell
 from ray_notebook.recovery.drive import client as drive
 from ray_notebook.recovery.faults import tell
-from ray_notebook.recovery.last_cell import LastCell, cell_name, excerpt
+from ray_notebook.recovery.last_cell import cell_name, title_of
 from ray_notebook.recovery.loops import later_changes, offers, resuming, saved_cell
 from ray_notebook.recovery.loops.cell_code import digest_of
 from ray_notebook.recovery.loops.later_changes import LaterChanges
@@ -55,7 +55,7 @@ class LoopService(KernelService):
     def cell_started(self, cell: RunningCell) -> None:
         """Give the cell its save points."""
         checkpointer, half_done = self.kernel.autosave.checkpointer, self._half_done
-        if half_done and LastCell(None, excerpt(cell.source)).title == half_done.preview:
+        if half_done and title_of(cell.source) == half_done.preview:
             self._half_done = None
             tell(
                 f"The variables were restored from a save in the middle of this cell, which was "
@@ -152,8 +152,7 @@ class LoopService(KernelService):
             )
         if autosave.checkpointer is not None:
             autosave.checkpointer.read_everything_next()
-        source = saved.position.source
-        self._half_done = Cell(report.cell.count, LastCell(None, excerpt(source)).title, 0, finished=False)
+        self._half_done = Cell(report.cell.count, title_of(saved.position.source), 0, finished=False)
         return report
 
     def _require_offer(self) -> ResumeOffer:
