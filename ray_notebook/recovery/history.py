@@ -24,6 +24,8 @@ from ray_notebook.recovery.start_options import RecordedStart
 
 _log = logging.getLogger(__name__)
 
+_OFFERED_FOR_S = 7 * 24 * 3600
+
 
 @dataclass(frozen=True)
 class Crash(JsonData):
@@ -88,6 +90,11 @@ def related(me: Notebook, roots: list[Path]) -> list[Run]:
     return [run for run in runs.all_runs(*roots) if policy.relation(me, hostname(), run)]
 
 
+def recent(found: list[Run]) -> list[Run]:
+    """Return those of these runs whose work is still offered."""
+    return [run for run in found if time.time() - run.last_active_at() < _OFFERED_FOR_S]
+
+
 def after_writers(over: list[Run], progress: Progress | None) -> list[EndedRun]:
     """Wait for the writers of these runs, which outlive a kernel, and return each run with its ending."""
     for run in over:
@@ -132,8 +139,8 @@ def _crashes_among(waiting: list[Run]) -> list[Crash]:
         own = [newest, *(run for run in rest if policy.relation(newest.notebook, host, run) == "kernel")]
         folders = {run.folder for run in own}
         waiting = [run for run in rest if run.folder not in folders]
-        recent = now - newest.last_active_at() < policy.AUTOMATIC_WITHIN_S
-        if not recent or newest.is_live() or not ending_of(newest).is_crash:
+        is_recent = now - newest.last_active_at() < policy.AUTOMATIC_WITHIN_S
+        if not is_recent or newest.is_live() or not ending_of(newest).is_crash:
             continue
         decision = policy.decide(newest.notebook, host, [as_ended(run) for run in own], now)
         if not (decision.automatic and decision.last and decision.source):

@@ -9,7 +9,7 @@ from typing import Any
 from ray_notebook.host.platform import notebook_service
 from ray_notebook.host.processes import ProcessId
 from ray_notebook.recovery import batch_runs, jupyter_sessions
-from ray_notebook.recovery.notebook import VSCODE_NAME, Notebook
+from ray_notebook.recovery.notebook import VSCODE_NAME, Notebook, working_folder
 from ray_notebook.recovery.notebook_file import NotebookFile, is_untitled
 
 __all__ = ["Notebook", "identify"]
@@ -19,7 +19,7 @@ def identify(shell: Any) -> Notebook:
     """Return the notebook that this shell belongs to now. After the first call, this usually costs one `stat`."""
     if getattr(shell, "kernel", None) is None:
         # A terminal started from a notebook inherits that notebook's name, and is not that notebook.
-        return Notebook(_working_folder())
+        return Notebook(working_folder())
     return _tracker(shell).notebook()
 
 
@@ -56,7 +56,7 @@ def _first_look(shell: Any) -> Notebook:
     launcher_pid = os.environ.get("JPY_PARENT_PID", "")
     launcher = ProcessId.of(int(launcher_pid)) if launcher_pid.isdecimal() else None
     notebook = Notebook(
-        _working_folder(), connection_file, service=notebook_service(), launcher=launcher, launched_at=launched_at
+        working_folder(), connection_file, service=notebook_service(), launcher=launcher, launched_at=launched_at
     )
     # A batch run inherits the session name of any notebook that it was started from.
     if batch_runs.is_batch_kernel(shell):
@@ -120,13 +120,6 @@ def _absolute(shell: Any, name: object) -> str | None:
         return os.path.normpath(name)
     # Older servers give a path from their own root, but start the kernel in the notebook's folder.
     return os.path.join(str(shell.starting_dir), os.path.basename(name))
-
-
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        return ""
 
 
 def _connection_file() -> str | None:

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ray_notebook.checkpoints.storage import manifest
 from ray_notebook.cluster import kept_work
+from ray_notebook.cluster.options import StartOptions
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.driver import hold
 from ray_notebook.host.patches import Patches
@@ -15,12 +15,9 @@ from ray_notebook.monitor.kept_work import KeptWork
 from ray_notebook.recovery.cell_events import RunningCell
 from ray_notebook.recovery.faults import tell
 from ray_notebook.recovery.last_cell import excerpt
+from ray_notebook.recovery.policy import Decision
 from ray_notebook.recovery.report import ReportSection
 from ray_notebook.recovery.services import KernelParts, KernelService
-
-if TYPE_CHECKING:
-    from ray_notebook.cluster.options import StartOptions
-    from ray_notebook.recovery.policy import Decision
 
 _EXTERNAL = "the cluster was attached with --address. Work in a %%ray_job cell is not affected."
 
@@ -42,7 +39,7 @@ class KeptWorkClient(KernelService):
         """The name under which the supervisor keeps the work of this notebook's kernels."""
         return self.kernel.autosave.notebook.key
 
-    def configure(self, options: "StartOptions") -> None:
+    def configure(self, options: StartOptions) -> None:
         """Note whether actors are to be kept."""
         self._keep_actors = options.keep_actors is not False
         self.renew()
@@ -77,7 +74,7 @@ class KeptWorkClient(KernelService):
         details = {name: identity[name] for name in ("name", "run", "path", "kernel_id")}
         hold.offer(record, kept_work.Driver(job_id, self.owner, **details, keep_actors=self._keep_actors))
 
-    def report(self, decision: "Decision") -> list[ReportSection]:
+    def report(self, decision: Decision) -> list[ReportSection]:
         """Return a section on the work that goes on, and how to end it."""
         last = decision.last
         kept = kept_work.kept_for(self.kernel.cluster(), self.owner) if last else []

@@ -1,17 +1,13 @@
 """The kernel's service that names the detached actors which earlier kernels left, since their names are still taken."""
 
-from typing import TYPE_CHECKING
-
+from ray_notebook.checkpoints.reports import RestoreReport
 from ray_notebook.host.text import printable
 from ray_notebook.monitor import words
 from ray_notebook.recovery.kept_work import held_ids, stores_in
+from ray_notebook.recovery.policy import Decision
 from ray_notebook.recovery.report import ReportSection
+from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.services import KernelParts, KernelService
-
-if TYPE_CHECKING:
-    from ray_notebook.checkpoints.reports import RestoreReport
-    from ray_notebook.recovery.policy import Decision
-    from ray_notebook.recovery.runs import Run
 
 _MAX_ROWS = 10
 _TITLE = (
@@ -27,11 +23,11 @@ class LeftOverActors(KernelService):
         super().__init__(kernel)
         self._restored: set[str] = set()
 
-    def after_restore(self, source: "Run", report: "RestoreReport") -> None:
+    def after_restore(self, source: Run, report: RestoreReport) -> None:
         """Note the actors that variables hold again. Their user goes on with them, and does not create them anew."""
         self._restored |= held_ids(stores_in(source.folder))
 
-    def report(self, decision: "Decision") -> list[ReportSection]:
+    def report(self, decision: Decision) -> list[ReportSection]:
         """Return the section, if there are such actors."""
         if self.kernel.job_id() is None:
             return []

@@ -99,3 +99,11 @@ class Notebook:
         if os.path.exists(self.path) and self.is_at(self.path):
             return self.path
         return self.file.find_in(os.path.dirname(self.path)) or (None if os.path.exists(self.path) else self.path)
+
+
+def working_folder() -> str:
+    """Return the working folder, or "" if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""

@@ -6,11 +6,12 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ray_notebook import checkpoints
 from ray_notebook.checkpoints.storage import manifest, ref_values, retention
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
+from ray_notebook.cluster.options import StartOptions
+from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.engine import calls
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.suppressed import logged
@@ -25,10 +26,6 @@ from ray_notebook.recovery.faults import tell
 from ray_notebook.recovery.report import ReportSection
 from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.services import KernelParts, KernelService
-
-if TYPE_CHECKING:
-    from ray_notebook.cluster.options import StartOptions
-    from ray_notebook.cluster.records import ClusterRecord
 
 _FORGET = "%ray_state forget --results"
 _MAX_REASONS = 5
@@ -52,7 +49,7 @@ class TaskReplay(KernelService):
         self._reused_in_cell = 0
         self._told_why_not = False
 
-    def configure(self, options: "StartOptions") -> None:
+    def configure(self, options: StartOptions) -> None:
         """Turn the journal on or off, or move it to another run."""
         self._is_wanted = not (options.no_state or options.no_replay)
         self._restores_unasked = not options.no_restore

@@ -17,7 +17,7 @@ from ray_notebook.host.processes import ProcessId
 from ray_notebook.host.suppressed import log_error, logged
 from ray_notebook.host.units import format_size, plural
 from ray_notebook.recovery import history, policy, runs
-from ray_notebook.recovery.identity import Notebook
+from ray_notebook.recovery.notebook import Notebook
 from ray_notebook.recovery.policy import Decision, EndedRun
 from ray_notebook.recovery.progress import progress_line
 from ray_notebook.recovery.report import Offer, Recovery, ReportSection, ago
@@ -25,7 +25,6 @@ from ray_notebook.recovery.runs import Run
 
 _log = logging.getLogger(__name__)
 
-_OFFERED_FOR_S = 7 * 24 * 3600
 _UNTRUSTED = "another user can write to their folder, and restoring runs whatever code is in it"
 
 
@@ -82,7 +81,7 @@ def recover_last_kernel(
         for run in related
         if me.path and run.process != this_process and run.is_live()
     ]
-    recent = [run for run in related if time.time() - run.last_active_at() < _OFFERED_FOR_S]
+    recent = history.recent(related)
     decision = decide(me, recent, wanted)
     _log.debug(
         "The last kernel: %s. The run with variables: %s. Held back because: %s.",

@@ -1,20 +1,18 @@
 """The service that lets variables which hold unfinished tasks, actors or placement groups survive a crash."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ray_notebook.checkpoints.running_work import Keeping, RunningWork
 from ray_notebook.cluster import kept_work
+from ray_notebook.cluster.options import StartOptions
+from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.driver import hold
 from ray_notebook.engine import no_replay
 from ray_notebook.recovery.exit_cause import ending_of
 from ray_notebook.recovery.replay import was_lost
 from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.services import KernelParts, KernelService
-
-if TYPE_CHECKING:
-    from ray_notebook.cluster.options import StartOptions
-    from ray_notebook.cluster.records import ClusterRecord
 
 
 class RunningValues(KernelService):
@@ -34,7 +32,7 @@ class RunningValues(KernelService):
             )
         )
 
-    def configure(self, options: "StartOptions") -> None:
+    def configure(self, options: StartOptions) -> None:
         """Apply `--no-state`, `--no-replay` and `--no-keep-actors`."""
         self._saves, self._replay = not options.no_state, not options.no_replay
         self._keep_actors = options.keep_actors is not False

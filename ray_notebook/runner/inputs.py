@@ -8,7 +8,7 @@ import linecache
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ray_notebook.checkpoints.storage import manifest
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import trust
 from ray_notebook.host.files import read_bytes, write_atomic
+from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.paths import private_dir
 from ray_notebook.host.records import read_record, write_record
 from ray_notebook.host.shell import current_shell
@@ -34,7 +35,7 @@ _ARGUMENTS = "arguments.pickle"
 
 
 @dataclass(frozen=True)
-class JobSpec:
+class JobSpec(JsonData):
     """The record of what a job runs and where: its code, working folder, import path and the names of its inputs."""
 
     python: str
@@ -100,7 +101,7 @@ def read_spec(job: JobRecord) -> JobSpec:
     trust.require(job.folder / records.INPUTS, "the job is not run from there")
     data = read_record(job.folder / records.INPUTS / _SPEC, records.FORMAT) or {}
     try:
-        return JobSpec(**{each.name: data[each.name] for each in fields(JobSpec) if each.name in data})
+        return JobSpec.from_dict(data)
     except TypeError:
         raise RayNotebookError(f"The saved inputs of the job {job.name} are gone. Run its cell again.") from None
 

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.records import NewerFormatError, read_record, write_record
 from ray_notebook.host.suppressed import logged
 from ray_notebook.host.text import name_list
@@ -18,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class LeftAlone:
+class LeftAlone(JsonData):
     """The notebook's variables that are not as a plain cell would have left them."""
 
     changed: list[str] = field(default_factory=list)
@@ -64,9 +65,8 @@ class LeftAlone:
 
 def read(folder: Path) -> LeftAlone:
     """Return what the last delivery of the job in `folder` left alone."""
-    with logged(_log, "reading what a job left alone", NewerFormatError, KeyError):
-        if data := read_record(folder / _FILE, FORMAT):
-            return LeftAlone(**{name: data[name] for name in asdict(LeftAlone())})
+    with logged(_log, "reading what a job left alone", NewerFormatError):
+        return LeftAlone.from_dict(read_record(folder / _FILE, FORMAT) or {})
     return LeftAlone()
 
 
@@ -74,7 +74,7 @@ def write(folder: Path, left: LeftAlone) -> None:
     """Record what a delivery has left alone, in place of any earlier record."""
     with logged(_log, "recording what a job left alone", OSError):
         if left.names:
-            write_record(folder / _FILE, FORMAT, asdict(left))
+            write_record(folder / _FILE, FORMAT, left.to_dict())
         else:
             (folder / _FILE).unlink(missing_ok=True)
 

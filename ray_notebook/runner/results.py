@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ray_notebook.checkpoints.save.walk import WHOLE, Walker
 from ray_notebook.engine import objects
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import trust
+from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.records import read_record, write_record
 from ray_notebook.host.units import plural
 from ray_notebook.runner import cell, changes, records
@@ -23,7 +24,7 @@ _EARLY_SAVE_S = 5
 
 
 @dataclass(frozen=True)
-class ResultNames:
+class ResultNames(JsonData):
     """The record of what a job did to each variable. The first release wrote only `after` and `before`."""
 
     after: dict[str, str | None] = field(default_factory=dict)
@@ -109,7 +110,7 @@ class ResultCollector:
         self._namespace.update({name: values[name] for name in names.classes})
         checkpoints.save_values(folder, self._namespace, values)
         sync_tree(folder)
-        write_record(folder / records.NAMES, records.FORMAT, asdict(names), durable=True)
+        write_record(folder / records.NAMES, records.FORMAT, names.to_dict(), durable=True)
 
 
 def read_names(job: JobRecord, folder: Path) -> ResultNames:
@@ -119,7 +120,7 @@ def read_names(job: JobRecord, folder: Path) -> ResultNames:
     if data is None:
         raise RayNotebookError(f"The results of the job {job.name} are damaged. Run its cell again.")
     data.setdefault("in_place", sorted(data["after"].keys() & data["before"].keys()))
-    return ResultNames(**{each.name: data[each.name] for each in fields(ResultNames) if each.name in data})
+    return ResultNames.from_dict(data)
 
 
 def _pending(refs: list[Any], timeout_s: float | None) -> list[Any]:

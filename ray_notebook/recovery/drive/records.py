@@ -11,15 +11,16 @@
 """
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
 from ray_notebook.checkpoints.storage import manifest, retention, store
 from ray_notebook.host import paths
 from ray_notebook.host.drive import DriveFolder
+from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.records import read_record, write_record
 
 FORMAT = 1
@@ -27,11 +28,10 @@ COPY_RECORD = "on-drive.json"
 ROOT, LOCK, COPY_NOW, FORGOTTEN = "checkpoints", "copier.lock", "copy-now", "forgotten"
 
 _FOLDER, _STATUS = "folder.json", "status.json"
-_Record = TypeVar("_Record", "CopyRecord", "CopierStatus")
 
 
 @dataclass(frozen=True)
-class CopyRecord:
+class CopyRecord(JsonData):
     """What the newest copy of one run or snapshot holds."""
 
     source: str
@@ -54,11 +54,11 @@ class CopyRecord:
 
     def write(self, folder: Path) -> None:
         """Write the record into the local store `folder`."""
-        write_record(folder / COPY_RECORD, FORMAT, asdict(self))
+        write_record(folder / COPY_RECORD, FORMAT, self.to_dict())
 
 
 @dataclass(frozen=True)
-class CopierStatus:
+class CopierStatus(JsonData):
     """What the copier last did. Times are Unix times."""
 
     at: float = 0.0
@@ -72,23 +72,18 @@ class CopierStatus:
 
     def write(self, drive: DriveFolder) -> None:
         """Write the record."""
-        write_record(drive.local / _STATUS, FORMAT, asdict(self))
+        write_record(drive.local / _STATUS, FORMAT, self.to_dict())
 
 
 def copy_of(folder: Path) -> CopyRecord | None:
     """Return the record of a local store's copy, or None if it has none."""
-    return _read(CopyRecord, folder / COPY_RECORD)
+    data = read_record(folder / COPY_RECORD, FORMAT, strict=True)
+    return CopyRecord.from_dict(data) if data and data.keys() >= CopyRecord.__annotations__.keys() else None
 
 
 def status_of(drive: DriveFolder) -> CopierStatus:
     """Return what the copier last wrote."""
-    return _read(CopierStatus, drive.local / _STATUS) or CopierStatus()
-
-
-def _read(kind: type[_Record], path: Path) -> _Record | None:
-    data = read_record(path, FORMAT, strict=True) or {}
-    names = [each.name for each in fields(kind)]
-    return kind(**{name: data[name] for name in names}) if data.keys() >= set(names) else None
+    return CopierStatus.from_dict(read_record(drive.local / _STATUS, FORMAT, strict=True) or {})
 
 
 def register(drive: DriveFolder) -> None:

@@ -1,18 +1,14 @@
 """The service that keeps the copier running while a kernel saves to a state folder on Drive."""
 
-from typing import TYPE_CHECKING
-
+from ray_notebook.cluster.options import StartOptions
 from ray_notebook.host import drive
 from ray_notebook.recovery.cell_events import RunningCell
 from ray_notebook.recovery.drive import client, status
 from ray_notebook.recovery.faults import tell
+from ray_notebook.recovery.policy import Decision
 from ray_notebook.recovery.report import ReportSection
+from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.services import KernelParts, KernelService
-
-if TYPE_CHECKING:
-    from ray_notebook.cluster.options import StartOptions
-    from ray_notebook.recovery.policy import Decision
-    from ray_notebook.recovery.runs import Run
 
 
 class DriveCopies(KernelService):
@@ -24,7 +20,7 @@ class DriveCopies(KernelService):
         self._told = ""
         self._has_waited = False
 
-    def configure(self, options: "StartOptions") -> None:
+    def configure(self, options: StartOptions) -> None:
         """Begin to copy if the state folder is on Drive."""
         before, self._drive = self._drive, None if options.no_state else drive.find(options.state_dir)
         if self._drive is not None and self._drive != before:
@@ -58,11 +54,11 @@ class DriveCopies(KernelService):
         if self._drive is not None:
             client.list_runs(self._drive)
 
-    def before_restore(self, source: "Run") -> None:
+    def before_restore(self, source: Run) -> None:
         """Download the run's data if only Drive has it."""
         client.fetch_data(source.folder)
 
-    def report(self, decision: "Decision") -> list[ReportSection]:
+    def report(self, decision: Decision) -> list[ReportSection]:
         """Say how old the variables on offer are if they come from Drive, or else how far behind their copy is."""
         if decision.source is not None:
             return [ReportSection(line) for line in status.describe(decision.source.run.folder)[:1]]

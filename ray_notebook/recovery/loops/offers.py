@@ -1,6 +1,5 @@
 """Finds the crashed cell that a kernel can resume, and words the offer."""
 
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,6 @@ from ray_notebook.recovery.loops.saved_cell import SavedCell
 from ray_notebook.recovery.report import ReportSection, ago
 from ray_notebook.recovery.runs import Run
 
-_OFFERED_FOR_S = 7 * store.DAY_S
 _STATEMENTS_SHOWN = 10
 
 
@@ -72,8 +70,7 @@ def skipped_settings(saved: SavedCell, advice: str = "") -> list[ReportSection]:
 
 def runs_with_saves(me: Notebook, root: Path) -> list[Run]:
     """Return this notebook's runs that ended in the middle of a saved cell, newest first."""
-    related = history.related(me, [root, *runs.known_roots()])
-    recent = (run for run in related if time.time() - run.last_active_at() < _OFFERED_FOR_S)
+    recent = history.recent(history.related(me, [root, *runs.known_roots()]))
     return [run for run in recent if (run.folder / store.RUNNING).is_dir() and not store.in_use(run.folder)]
 
 

@@ -17,9 +17,10 @@ from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.text import printable
 from ray_notebook.recovery.faults import tell
 from ray_notebook.recovery.last_cell import LastCell
+from ray_notebook.recovery.notebook import working_folder
 from ray_notebook.recovery.progress import progress_line
 from ray_notebook.recovery.rebuilding import calls, cell_text, messages, running
-from ray_notebook.recovery.rebuilding.log import StatementLog, working_folder
+from ray_notebook.recovery.rebuilding.log import StatementLog
 from ray_notebook.recovery.rebuilding.plan import Plan, Planner
 from ray_notebook.recovery.rebuilding.record import Statement
 from ray_notebook.recovery.services import KernelParts

@@ -13,6 +13,7 @@ from typing import Any
 from ray_notebook.checkpoints.save.variables import Variables
 from ray_notebook.checkpoints.serializers.credentials import is_credential
 from ray_notebook.recovery.cell_syntax import DEFINITIONS
+from ray_notebook.recovery.notebook import working_folder
 from ray_notebook.recovery.rebuilding import effects, syntax, withholding
 from ray_notebook.recovery.rebuilding.cell_text import CellStatement
 from ray_notebook.recovery.rebuilding.record import Names, Record, Statement
@@ -240,14 +241,6 @@ class StatementLog:
 
     def _new(self, cell: int | None, **fields: Any) -> Statement:
         return Statement(self.record.kernel, next(self._numbers), cell, **fields)
-
-
-def working_folder() -> str:
-    """Return the working folder, or "" if it has been deleted."""
-    try:
-        return os.getcwd()
-    except OSError:
-        return ""
 
 
 def is_pending(statement: Statement, kernel: str) -> bool:

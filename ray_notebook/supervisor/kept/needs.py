@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ray_notebook.engine.job_state import JobsState, WorkerState, job_of
+from ray_notebook.host.graphs import reachable
 from ray_notebook.monitor.kept_work import KeptWork
 from ray_notebook.monitor.observation import as_written, group_of, is_internal
 from ray_notebook.monitor.train_runs import TRIAL_GROUP_PREFIX
@@ -166,9 +167,4 @@ def _uses(state: JobsState) -> dict[str, set[str]]:
 
 
 def _reachable(roots: Iterable[str], uses: Mapping[str, set[str]]) -> set[str]:
-    found: set[str] = set()
-    fresh = set(roots)
-    while fresh:
-        found |= fresh
-        fresh = {other for name in fresh for other in uses.get(name, ())} - found
-    return found
+    return reachable(roots, lambda name: uses.get(name, ()))
