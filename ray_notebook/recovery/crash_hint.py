@@ -6,15 +6,19 @@ The answer errs only towards yes. `policy` decides, and is too slow to import in
 import glob
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 _ENDED_ON_REQUEST = ("restarted", "closed", "stopped")
 _GPU_ERROR = "gpu-error"
+# No crash that is older than this is restored unasked. The age counts from the last change to one of these files.
+AUTOMATIC_WITHIN_S = 24 * 3600
+_TRACES = ("run.json", "cell.json", "fault.log", "exit.json")
 
 
 def may_have_crashed(home: str | os.PathLike[str], connection_file: str, namespace: Mapping[str, Any]) -> bool:
-    """Return whether a run under `home` may be this kernel's and did not end on request. It never raises.
+    """Return whether a run under `home` may be this kernel's and has crashed lately. It never raises.
 
     Call it at the first cell and not earlier, because VS Code names the notebook only after the kernel has started.
     """
@@ -33,11 +37,18 @@ def may_have_crashed(home: str | os.PathLike[str], connection_file: str, namespa
             or (name and _may_be_one_path(name, str(notebook.get("path"))))
             or (isinstance(file, dict) and file.get("inode") in list(inodes))
         )
-        if is_related and (
-            record.get("phase") not in _ENDED_ON_REQUEST or os.path.exists(os.path.join(folder, _GPU_ERROR))
-        ):
+        if not is_related or not any(_is_recent(os.path.join(folder, trace)) for trace in _TRACES):
+            continue
+        if record.get("phase") not in _ENDED_ON_REQUEST or os.path.exists(os.path.join(folder, _GPU_ERROR)):
             return True
     return False
+
+
+def _is_recent(path: str) -> bool:
+    try:
+        return time.time() - os.path.getmtime(path) < AUTOMATIC_WITHIN_S
+    except OSError:
+        return False
 
 
 def _may_be_one_path(name: str, path: str) -> bool:

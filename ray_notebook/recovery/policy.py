@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ray_notebook.recovery import crash_hint
 from ray_notebook.recovery.exit_cause import KernelExit
 from ray_notebook.recovery.notebook import Notebook
 from ray_notebook.recovery.notebook_file import is_same_notebook, is_untitled
 from ray_notebook.recovery.runs import Run, restored_mark
 
-AUTOMATIC_WITHIN_S = 24 * 3600
+AUTOMATIC_WITHIN_S = crash_hint.AUTOMATIC_WITHIN_S
 _MAX_DEATHS_IN_RESTORE = 2
 
 Relation = Literal["kernel", "notebook"]

@@ -1,8 +1,10 @@
 """The options in a run's record, and the cheap hint that a crashed run exists."""
 
 import json
+import os
 import subprocess
 import sys
+import time
 from dataclasses import asdict
 
 import pytest
@@ -72,6 +74,10 @@ def test_the_hint_finds_only_runs_that_may_be_this_kernels_and_may_have_crashed(
     assert not may_have_crashed(home, "/run/b.json", {"__vsc_ipynb_file__": "/work/b.ipynb"})
     assert not may_have_crashed(home, "/run/b.json", {"__vsc_ipynb_file__": "/elsewhere/a.ipynb"})
     assert may_have_crashed(home, "/run/b.json", {"__vsc_ipynb_file__": "work/a.ipynb"})
+    os.utime(run.folder / "run.json", (0, time.time() - 25 * 3600))
+    assert not may_have_crashed(home, "/run/a.json", {})
+    run.exit_file.touch()
+    assert may_have_crashed(home, "/run/a.json", {})
     run.ended("restarted")
     assert not may_have_crashed(home, "/run/a.json", {})
     (run.folder / health._MARKER).touch()
