@@ -26,7 +26,7 @@ from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.paths import private_dir
 from ray_notebook.host.records import read_record, write_record
 from ray_notebook.host.shell import current_shell
-from ray_notebook.runner import records, sources
+from ray_notebook.runner import records, seeding, sources
 from ray_notebook.runner.cell import CellNames
 from ray_notebook.runner.records import JobRecord
 
@@ -56,6 +56,8 @@ class JobSpec(JsonData):
     """The cluster's, for a resume that has to start it."""
     linked: list[str] = field(default_factory=list)
     """The variables that the cell does not read, and without which it can run."""
+    seeded: list[str] = field(default_factory=list)
+    """The global random generators that start from the state which they had in the notebook."""
 
 
 def save(
@@ -89,6 +91,7 @@ def save(
         withheld_environment=computed,
         options=dict(options),
         linked=sorted(names.linked),
+        seeded=seeding.generators_to_send(),
     )
     write_atomic(target / _ARGUMENTS, cloudpickle.dumps(dict(arguments)))
     write_atomic(folder / records.CELL, checkpoints.redact(python).encode(errors="replace"))
@@ -115,8 +118,10 @@ def load(job: JobRecord, spec: JobSpec, namespace: dict[str, Any]) -> None:
     """Give this process the kernel's settings, and `namespace` the inputs. Raises if one that is read does not load."""
     folder = job.folder / records.INPUTS
     settings.note_cell(spec.python)
-    with settings.restoring(restoring.newest(folder, None).environment, quiet=True) as notes:
+    environment = restoring.newest(folder, None).environment
+    with settings.restoring(environment, quiet=True) as notes:
         report = checkpoints.load_values(folder, namespace)
+    seeding.set_states(spec.seeded, environment, folder)
     sent = [variable for variable in (*report.lost, *report.restored) if variable.name in spec.variables]
     faulty = [variable for variable in sent if _is_unusable(variable, spec.python)]
     notes += [f"The job's copy of `{v.name}` differs. {v.caveat}" for v in sent if v.caveat and v not in faulty]

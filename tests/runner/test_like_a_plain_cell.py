@@ -1,11 +1,14 @@
 """The same cell is run plainly in one namespace and as a job from another, and the two must end up alike."""
 
 import os
+import random
 
+import numpy as np
 import pytest
 
+from ray_notebook.checkpoints.settings import cell_texts
 from ray_notebook.errors import RayNotebookError
-from ray_notebook.runner import binding, left_alone
+from ray_notebook.runner import binding, inputs, left_alone, seeding
 from support import stand_in_gpu
 from support.job_steps import run_job
 from support.oracle import cells
@@ -82,6 +85,29 @@ def test_a_job_gives_what_a_plain_cell_would(home, setup, cell, outcome):
 
     assert eval(outcome, notebook) == eval(outcome, plain)
     assert not (report.left.names or report.lost or report.notes) and notebook.get("other") is other
+
+
+def test_a_seed_reaches_one_job(home, monkeypatch):
+    monkeypatch.setattr(cell_texts, "_outside_the_history", [])
+    monkeypatch.setattr(seeding, "_given", {})
+    seed, draw = "import random, numpy as np\nnp.random.seed(3)", "drawn = random.random(), np.random.rand()"
+
+    def drawn_by_a_job():
+        states, load = (random.getstate(), np.random.get_state()), inputs.load
+        with monkeypatch.context() as patch:  # A new process has other states.
+            patch.setattr(inputs, "load", lambda *given: (random.seed(), np.random.seed(), load(*given)))
+            binding.bind(run_job(draw, notebook), notebook, True)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        return notebook["drawn"]
+
+    plain, notebook = namespace_after(f"{seed}\n{draw}")["drawn"], namespace_after(seed)
+    cell_texts.note_cell(seed)
+    first, second = drawn_by_a_job(), drawn_by_a_job()
+    cell_texts.note_cell(seed)
+    third = drawn_by_a_job()
+    assert first[1] == third[1] == plain[1] != second[1]
+    assert len({first[0], second[0], third[0]}) == 3
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
