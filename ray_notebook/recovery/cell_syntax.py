@@ -1,4 +1,4 @@
-"""Reads the syntax tree of a cell, for resumes, rebuilds and jobs: its magics, and the names that it reads and binds."""
+"""Reads a cell's syntax tree for resumes, rebuilds and jobs: its magics, and the names that it reads and binds."""
 
 import ast
 import re

@@ -17,7 +17,7 @@ _KEPT_MAGICS = ("env", "set_env", "cd", "pip", "conda", "time", "timeit")
 
 
 def with_lost_effects(statements: Sequence[ast.stmt], place: Place, namespace: Mapping[str, Any]) -> Iterator[ast.stmt]:
-    """Yield such statements before `place`. The loop at `place` makes its calls again, so only its assignments count."""
+    """Yield such statements before `place`. Of the loop there, whose calls are made again, only assignments count."""
     scope = _LiveScope(namespace, {})
     for statement in _simple(statements[: place.statement]):
         if magic := cell_syntax.magic_of(statement):
