@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import linecache
 import textwrap
+import tokenize
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -38,11 +40,15 @@ class _LiveScope(effects.Scope):
 
     def definition(self, name: str) -> effects.Definition | None:
         """Return the function that a cell has defined under this name, if its source is known."""
-        try:
-            source = inspect.getsource(self.namespace[name].__code__) if self._is_own_function(name) else ""
-        except OSError:
+        if not self._is_own_function(name):
             return None
-        return effects.definition_in(textwrap.dedent(source))
+        # `inspect.getsource` would look into every module, and so load those that are lazy.
+        code = self.namespace[name].__code__
+        try:
+            lines = inspect.getblock(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :])
+        except (tokenize.TokenError, SyntaxError):
+            return None
+        return effects.definition_in(textwrap.dedent("".join(lines)))
 
     def may_act_on_module(self, use: Use) -> bool:
         """Say whether a call or an assignment may change something in a module that a restore does not bring back."""

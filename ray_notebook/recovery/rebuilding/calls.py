@@ -177,7 +177,7 @@ def acts_on_module(use: Use, package: str, value: object) -> bool:
 
 def may_act_on_module(use: Use, package: str, value: object) -> bool:
     """Say what `acts_on_module` does, but yes in case of doubt. It serves to name a statement, and not to run it."""
-    if acts_on_module(use, package, value) or (use.is_statement and changes_tables_of_duckdb(use, package, None)):
+    if acts_on_module(use, package, value):
         return True
     if package == "ray_notebook" or _SEEDING.fullmatch(use.verb) or not (use.call is None or use.is_statement):
         return False

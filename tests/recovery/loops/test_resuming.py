@@ -255,7 +255,7 @@ def test_code_runs_with_nothing_but_the_names_that_it_is_said_to_need(seed):
 def test_only_statements_that_may_set_something_in_a_module_are_named(tmp_path, statement, is_named):
     file, namespace = tmp_path / "cell.py", {"__name__": "__main__", "tool": types.ModuleType("tool"), "rows": []}
     file.write_text("def work(rows):\n    rows.append(np.ones(1))\ndef prepare():\n    tool.enable()\n")
-    exec(compile(file.read_text(), file, "exec"), namespace)
+    exec(compile(file.read_text(), str(file), "exec"), namespace)
     exec("import decimal, gc, os, random, socket, numpy as np\ndef without_source(): pass", namespace)
     cell = ast.parse(f"if rows:\n    {statement}\npass").body
     assert bool(list(skipped_statements.with_lost_effects(cell, Place(1), namespace))) == is_named
