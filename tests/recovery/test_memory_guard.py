@@ -2,6 +2,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import re
 import sys
 import threading
 import time
@@ -157,6 +158,10 @@ def test_a_greedy_cell_gets_an_error_and_one_that_fits_does_not(capped_kernel):
     result = kernel.run("rows = []\nwhile True: rows.append(str(len(rows)) * 100)", check=False)
     assert result.error.startswith(STOPPED) and result.stderr.count("To free that, run: del rows\n") == 1
     kernel.run("del rows; precious.append(2)")
+
+    result = kernel.run("precious.append('half done'); f()", check=False)
+    assert result.error.startswith(STOPPED) and kernel.value("precious") == [1, 2, "half done"]
+    kernel.run(re.search(r"before you run it again, run: (.*)", result.stderr)[1])
     kernel.run("%ray_state save")
     assert kernel.value("sys.gettrace()") is None
     kernel.kill()

@@ -57,6 +57,8 @@ class MemoryGuard(KernelService):
         """The text of the last error that was raised in this cell. The error itself would hold the memory."""
         self._names: set[str] = set()
         """The global names that the stopped code uses."""
+        self._cell_before: int | None = None
+        """The number of the last cell that ended."""
 
     def configure(self, options: "StartOptions") -> None:
         """Turn the guard on or off, from the running cell onwards."""
@@ -104,6 +106,11 @@ class MemoryGuard(KernelService):
             with logged(_log, "estimating a variable's size"):
                 sizes[name] = min(holders.estimate_size(value), after)
         tell(describe_outcome(before - after, after - self._size_at_start, sizes))
+        tell(describe_changes(self._cell_before if self.kernel.autosave.why_not_saving is None else None))
+
+    def cell_finished(self, cell: RunningCell, error: BaseException | None) -> None:
+        """Note which cell to go back to if the next one is stopped."""
+        self._cell_before = cell.number
 
     def close(self) -> None:
         """End the thread."""
@@ -174,6 +181,14 @@ def describe_stop(reading: Reading, size_at_start: int) -> str:
         f"{format_size(reading.free)} of the {format_size(reading.limit)} set by {reading.source}. "
         "Work on less data at a time. To let cells run up to the limit, run %ray_start --no-memory-guard."
     )
+
+
+def describe_changes(cell_before: int | None) -> str:
+    """Return the warning that a stopped cell is half done, with the way back if `cell_before` was saved."""
+    warning = "Unlike a crash, this error keeps what the cell had changed so far, such as a model that it was training."
+    if cell_before is None:
+        return warning
+    return f"{warning} To put the variables back before you run it again, run: %ray_state restore --cell {cell_before}"
 
 
 def describe_outcome(freed: int, still_held: int, sizes: dict[str, int]) -> str:
