@@ -8,6 +8,7 @@ _MAX_LOG_BYTES = 256 * 1024
 _MAX_FRAMES = 20
 _FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$', re.MULTILINE)
 _CELL_FILE = re.compile(r"ipykernel_\d+/\d+\.py$|<?ipython-input-|<restored-cell-")
+_INSTALL_FOLDER = re.compile(r"^.*/(?:site-packages|dist-packages|lib/python3\.\d+)/")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Frame:
 
     def text(self, running_cell: str) -> str:
         """Return the frame as one line, in which the running cell is called `running_cell`."""
-        where = running_cell if self.code else "a cell" if self.in_cell else self.file
+        where = running_cell if self.code else "a cell" if self.in_cell else _INSTALL_FOLDER.sub("", self.file)
         place = f"{where}, line {self.line}"
         function = "" if self.function.startswith(("<module>", "<cell line")) else f", in {self.function}"
         return place + function + (f": {self.code}" if self.code else "")

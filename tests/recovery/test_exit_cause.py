@@ -87,3 +87,15 @@ def test_a_log_that_is_cut_short_or_garbled_still_parses(length, noise, source):
 )
 def test_a_cells_excerpt_holds_no_credential(source):
     assert "hunter2" not in excerpt(source)
+
+
+@pytest.mark.parametrize(
+    ("file", "shown"),
+    [
+        ("/home/user/venv/lib/python3.11/site-packages/torch/nn/functional.py", "torch/nn/functional.py"),
+        ("/usr/lib/python3.11/ctypes/__init__.py", "ctypes/__init__.py"),
+        ("/home/user/project/lib/model.py", "/home/user/project/lib/model.py"),
+    ],
+)
+def test_a_frame_of_an_installed_module_is_shown_without_the_folder_of_the_environment(file, shown):
+    assert stacks.Frame(file, 7, "call").text("cell [4]") == f"{shown}, line 7, in call"
