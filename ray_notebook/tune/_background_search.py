@@ -36,6 +36,16 @@ def how_many_ahead(slots: int, suggest_s: float, trial_s: float) -> int:
     return max(1, min(slots, math.ceil(3 * slots * suggest_s / max(trial_s, 0.1))))
 
 
+def how_many_pending(empty_slots: int, ahead: int, cores: int | None) -> int:
+    """Return how many trials should be pending. `cores` is None if they need no new process.
+
+    Starting a process takes a core for seconds. If more start at once than there are cores, all are late. They then
+    run and end together, so the cores and the slots stand idle in turn.
+    """
+    wanted = max(1, empty_slots + ahead)
+    return wanted if cores is None else min(wanted, max(cores, ahead))
+
+
 @dataclass(frozen=True)
 class _Suggestion:
     """A config that waits to become a trial, with the searcher's state just after it was suggested."""

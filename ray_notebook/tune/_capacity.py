@@ -1,11 +1,13 @@
 """This module compares the resources that trials ask for with those that the cluster has now."""
 
+import math
 import time
 from typing import Any
 
 import ray
 
 from ray_notebook.errors import RayNotebookError
+from ray_notebook.host.limits import read_limits
 from ray_notebook.monitor import words
 from ray_notebook.monitor.observation import Amounts
 from ray_notebook.monitor.slots import count_slots
@@ -20,6 +22,9 @@ class ClusterCapacity:
         self._nodes: list[Amounts] = []
         self._read_at = float("-inf")
         self._slots: dict[Any, int | None] = {}
+        self._own_cores = read_limits().cpus
+        self.cores = 1
+        """The cluster's real cores: those of this machine, whatever its nodes declare, and the CPUs of the others."""
 
     def slots(self, request: Any) -> int | None:
         """Return how many such trials fit at once, or None if they take no CPU or GPU and so work elsewhere."""
@@ -50,7 +55,10 @@ class ClusterCapacity:
         return [pin for pin in pins if not any(pin in node for node in self._nodes)]
 
     def _read(self) -> None:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        live, here = [node for node in ray.nodes() if node["Alive"]], ray.util.get_node_ip_address()
+        elsewhere = sum(max(node["Resources"].get("CPU", 0), 1) for node in live if node["NodeManagerAddress"] != here)
+        self.cores = math.ceil(self._own_cores + elsewhere)
+        nodes = [node["Resources"] for node in live]
         if nodes != self._nodes:
             self._nodes, self._slots = nodes, {}
         self._read_at = time.monotonic()

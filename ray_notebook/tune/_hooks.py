@@ -21,7 +21,7 @@ from ray_notebook.monitor.experiments import ExperimentInfo
 from ray_notebook.monitor.slots import Pace
 from ray_notebook.tune import _journal, _resume
 from ray_notebook.tune._arguments import FitArguments
-from ray_notebook.tune._background_search import BackgroundSearch, how_many_ahead
+from ray_notebook.tune._background_search import BackgroundSearch, how_many_ahead, how_many_pending
 from ray_notebook.tune._capacity import ClusterCapacity
 from ray_notebook.tune._history import Mirror
 from ray_notebook.tune._idleness import Idleness, SlotCounts
@@ -173,14 +173,12 @@ class ExperimentHooks:
         slots = self._capacity.slots(self._request) if self._request else None
         running, pending, changing = self._loop.count_trials()
         more = not self._loop.search_alg.is_finished()
-        if self._search:
-            self._request_suggestions(self._search, slots, running, pending, more)
+        max_pending = self._request_suggestions(self._search, slots, running, pending, more) if self._search else None
         if slots:
             refused_at = self._search.refused_at if self._search else None
-            warm = bool(self._durations)
-            self._idleness.see(
-                SlotCounts(slots, running, pending, changing, more, self._loop.at_once, refused_at, warm), now
-            )
+            limit, warm = self._loop.at_once, bool(self._durations)
+            counts = SlotCounts(slots, running, pending, changing, more, limit, refused_at, warm, max_pending)
+            self._idleness.see(counts, now)
         if slots is not None and not self._announced:
             self._announced = True
             room = f"room for {plural(slots, 'trial')} at once" if slots else "no room for a trial yet"
@@ -210,16 +208,20 @@ class ExperimentHooks:
 
     def _request_suggestions(
         self, search: BackgroundSearch, slots: int | None, running: int, pending: int, more: bool
-    ) -> None:
-        wanted = 1 - pending  # Always keep one trial pending, because its demand is what adds workers.
+    ) -> int:
+        """Ask the searcher for the trials that are missing, and return how many should be pending."""
+        reuse = self._args.tune_config.reuse_actors
+        wanted = 1  # Always keep one trial pending, because its demand is what adds workers.
         if slots:
-            wanted = max(wanted, slots + how_many_ahead(slots, search.suggest_s, self._trial_s()) - running - pending)
+            ahead = how_many_ahead(slots, search.suggest_s, self._trial_s())
+            wanted = how_many_pending(slots - running, ahead, None if reuse else self._capacity.cores)
         elif slots is None and self._request:
-            wanted = (self._loop.at_once or 1) - pending
-        search.want(wanted)
-        if self._args.tune_config.reuse_actors:
+            wanted = self._loop.at_once or 1
+        search.want(wanted - pending)
+        if reuse:
             coming = min(slots or 1, search.refused_at or slots or 1) - running if more and self._uniform else -1
             self._loop.keep_actors(self._request, max(0, coming + 1) if self._request else 0)
+        return wanted
 
     def _trial_s(self) -> float:
         if self._durations:

@@ -21,6 +21,8 @@ class SlotCounts:
     refused_at: int | None = None
     warm: bool = True
     """Whether a trial has ended. Until then, no setting could have avoided the wait for actors."""
+    max_pending: int | None = None
+    """How many pending trials the searcher is asked for. Further empty slots wait for whatever those wait for."""
 
 
 def causes(now: SlotCounts) -> dict[str, int]:
@@ -34,10 +36,11 @@ def causes(now: SlotCounts) -> dict[str, int]:
     if now.more and now.refused_at is not None and (now.limit is None or now.refused_at < now.limit):
         found["searcher"] = min(empty - found.get("limit", 0), max(0, now.slots - now.refused_at))
     empty -= sum(found.values())
-    starting = min(empty, now.changing_actors)
+    held_back = max(0, empty - now.pending) if now.max_pending and now.pending >= now.max_pending else 0
+    starting = min(empty, now.changing_actors + held_back) if now.changing_actors else 0
     found["start"] = starting if now.warm else 0
-    found["others"] = min(empty, now.pending) - starting
-    found["suggest"] = max(0, empty - now.pending)
+    found["others"] = min(empty, now.pending + held_back) - starting
+    found["suggest"] = max(0, empty - now.pending - held_back)
     return {cause: count for cause, count in found.items() if count}
 
 

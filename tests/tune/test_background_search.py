@@ -11,7 +11,7 @@ from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater,
 from ray.tune.search.optuna import OptunaSearch
 
 from ray_notebook.engine.tune import learner_state
-from ray_notebook.tune._background_search import BackgroundSearch, how_many_ahead
+from ray_notebook.tune._background_search import BackgroundSearch, how_many_ahead, how_many_pending
 from support.waiting import wait_for
 
 MAKER = SimpleNamespace(suggested=lambda trial_id, config, number: (trial_id, config))
@@ -178,3 +178,11 @@ def test_a_scheduler_that_has_relearned_stops_a_bad_trial_that_a_fresh_one_lets_
 
 def test_only_slow_suggestions_are_asked_for_far_ahead():
     assert [how_many_ahead(6, suggest_s, trial_s=10) for suggest_s in (0, 0.02, 1.5, 60)] == [1, 1, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("empty_slots", "ahead", "cores", "pending"),
+    [(6, 1, 2, 2), (6, 1, 48, 7), (6, 1, None, 7), (0, 1, 2, 1), (-2, 1, 2, 1), (0, 3, 2, 3)],
+)
+def test_no_more_new_processes_start_at_once_than_there_are_cores(empty_slots, ahead, cores, pending):
+    assert how_many_pending(empty_slots, ahead, cores) == pending

@@ -45,6 +45,9 @@ def test_slots(bundles, strategy, slots):
         (SlotCounts(6, 2, 1, 1, True), {"start": 1, "suggest": 3}),
         (SlotCounts(6, 0, 7, 6, True, warm=False), {}),
         (SlotCounts(6, 2, 5, 0, True), {"others": 4}),
+        (SlotCounts(6, 1, 2, 2, True, max_pending=2), {"start": 5}),
+        (SlotCounts(6, 1, 2, 0, True, max_pending=2), {"others": 5}),
+        (SlotCounts(6, 1, 1, 1, True, max_pending=2), {"start": 1, "suggest": 4}),
     ],
 )
 def test_each_empty_slot_has_one_cause(counts, expected):
