@@ -1,7 +1,7 @@
 """PPO behind a gateway against stock PPO on 64 vectorized CartPoles: cost, learning and memory.
 
 Both sample and learn in this process, with one torch thread. The simulators run in one other process, whose CPU
-is not counted. Name `cost`, `learning` or `memory` to run only those.
+is not counted. Name `cost`, `sampling`, `learning` or `memory` to run only those.
 """
 
 import contextlib
@@ -70,22 +70,31 @@ def gateway(config, clients, make_env=cartpole):
         algo.stop()
 
 
-def steps_per_cpu_second(algo, iterations=2):
-    began = time.process_time()
-    steps = sum(algo.train()["env_runners"]["num_env_steps_sampled"] for _ in range(iterations))
-    return steps / (time.process_time() - began)
+def steps_per_cpu_second(algos, iterations):
+    """Return each one's rate. They take turns at every iteration, so that the machine's changes of speed hit both."""
+    steps, cpu_s = [0] * len(algos), [0.0] * len(algos)
+    for _ in range(iterations):
+        for side, algo in enumerate(algos):
+            began = time.process_time()
+            steps[side] += algo.train()["env_runners"]["num_env_steps_sampled"]
+            cpu_s[side] += time.process_time() - began
+    return [count / spent for count, spent in zip(steps, cpu_s, strict=True)]
+
+
+def compare_cost(what, config, iterations, target=None):
+    with stock(config) as theirs, gateway(config, 1000) as ours:
+        steps_per_cpu_second([ours, theirs], 2)
+        pairs = [steps_per_cpu_second([ours, theirs], iterations) for _ in range(3)]
+    common.report(what, *zip(*pairs, strict=True), "steps/CPU-s", at_least=target)
 
 
 def cost():
-    cases = [
-        ("1,000 clients", ppo(), 0.8),
-        ("  with hardly any learner", ppo(num_epochs=1, minibatch_size=1000), None),
-    ]
-    for what, config, target in cases:
-        with stock(config) as theirs, gateway(config, 1000) as ours:
-            theirs.train(), ours.train()
-            pairs = [(steps_per_cpu_second(ours), steps_per_cpu_second(theirs)) for _ in range(4 if target else 3)]
-        common.report(what, *zip(*pairs, strict=True), "steps/CPU-s", at_least=target)
+    """A pair has enough iterations to include its share of full garbage collections, which are rare and slow."""
+    compare_cost("1,000 clients", ppo(), 10, target=0.9)
+
+
+def sampling():
+    compare_cost("  with hardly any learner", ppo(num_epochs=1, minibatch_size=1000), 4)
 
 
 def steps_to_goal(algo):
@@ -121,7 +130,7 @@ def memory():
 
 
 def main():
-    parts = {part.__name__: part for part in (cost, learning, memory)}
+    parts = {part.__name__: part for part in (cost, sampling, learning, memory)}
     with common.user() as user:
         os.environ.update(user.variables)
         ray_notebook.start(num_cpus=2, object_store_memory="300MB", quiet=True)

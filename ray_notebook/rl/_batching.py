@@ -8,11 +8,13 @@ from ray_notebook.rl._server import Peer, PortServer
 _WAIT_S = 0.05
 # A forward pass costs as much as dozens of steps do, so it pays to let a batch fill.
 _MIN_LINGER_S, _MAX_LINGER_S = 0.004, 0.1
+_MIN_LINGER_IN_A_SHIFT_S = 0.016
 _LINGER_SHARE = 0.25
 _FULL_BATCH = 128
-_PIECE_STEPS = 16
+_PIECE_STEPS = 32
 _MIN_ACTIVE = 64
-_SHARE_OF_LEARNING = 0.25
+# Waiting for the active clients, in shares of the learner's time: at the start of a sample, and earned by its steps.
+_FIRST_WAIT_SHARE, _EARNED_WAIT_SHARE = 0.25, 2.0
 _MAX_TOTAL_WAIT_S = 2.0
 
 
@@ -20,24 +22,25 @@ class Batcher:
     """A chooser of the clients for each forward pass, which prefers those that have waited longest.
 
     A thousand clients would give a sample of 4,000 steps four each. Such short pieces teach little, and the learner
-    pads each by a step. So only a limited set of active clients is answered, until the time spent waiting for them is
-    about what that padding would cost.
+    pads each by a step. So only a *shift* of active clients is answered. Each of their steps earns some time to
+    wait for the next. Slow clients soon use that up, and then all are answered for the rest of the sample.
     """
 
     def __init__(self, server: PortServer) -> None:
         self._server = server
-        self._active: set[Peer] = set()
+        self._active: dict[Peer, None] = {}
         self._max_active = 0
-        self._wait_left_s = 0.0
+        self._wait_left_s = self._earned_per_step_s = 0.0
 
     def begin(self, steps: int, learning_s: float) -> None:
         """Choose new active clients for a sample of `steps`. The learner took `learning_s` over the previous sample."""
-        self._active, self._max_active = set(), max(steps // _PIECE_STEPS, _MIN_ACTIVE)
-        self._wait_left_s = min(_SHARE_OF_LEARNING * learning_s, _MAX_TOTAL_WAIT_S)
+        self._active, self._max_active = {}, max(steps // _PIECE_STEPS, _MIN_ACTIVE)
+        self._wait_left_s = min(_FIRST_WAIT_SHARE * learning_s, _MAX_TOTAL_WAIT_S)
+        self._earned_per_step_s = min(_EARNED_WAIT_SHARE * learning_s, _MAX_TOTAL_WAIT_S) / max(steps, 1)
 
     def forget(self, peer: Peer) -> None:
         """Remove a client that has disconnected from the active ones."""
-        self._active.discard(peer)
+        self._active.pop(peer, None)
 
     def next_batch(self, most: int, only: Collection[Peer] | None = None) -> list[Peer]:
         """Return up to `most` clients that wait for an action, after a short wait for more. `only` limits which."""
@@ -54,7 +57,8 @@ class Batcher:
         if 0 < len(ready) < enough:
             # Wait for a fraction of the time that the quickest of these clients took over its own step.
             step_s = time.monotonic() - max(peer.silent_since for peer in ready)
-            linger_s = min(max(_LINGER_SHARE * step_s, _MIN_LINGER_S), _MAX_LINGER_S)
+            least_s = _MIN_LINGER_IN_A_SHIFT_S if not only and playing < len(server.clients) else _MIN_LINGER_S
+            linger_s = min(max(_LINGER_SHARE * step_s, least_s), _MAX_LINGER_S)
             for _ in range(4):
                 time.sleep(linger_s / 4)
                 server.poll(0)
@@ -62,6 +66,8 @@ class Batcher:
                 if not 0 < len(ready) < enough:
                     break
         self._wait_left_s -= time.monotonic() - began
+        if self._wait_left_s > 0:
+            self._wait_left_s += self._earned_per_step_s * min(len(ready), most)
         return ready[:most]
 
     def _ready(self, only: Collection[Peer] | None) -> list[Peer]:
@@ -73,5 +79,5 @@ class Batcher:
         for peer in inbox:
             if len(active) >= self._max_active:
                 break
-            active.add(peer)
-        return [peer for peer in inbox if peer in active]
+            active[peer] = None
+        return [peer for peer in active if peer in inbox]
