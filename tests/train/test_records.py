@@ -14,7 +14,7 @@ import pytest
 
 from ray_notebook import checkpoints, state
 from ray_notebook.checkpoints.storage import store
-from ray_notebook.monitor.train_runs import TrainRunInfo
+from ray_notebook.monitor.train_runs import TrainReport, TrainRunInfo
 from ray_notebook.recovery import runs
 from ray_notebook.recovery.identity import Notebook
 from ray_notebook.recovery.policy import Decision
@@ -162,6 +162,11 @@ def test_a_new_run_avoids_only_the_folders_of_old_ones():
     assert matching.free_name(FIT, [FIT], {"net", "net-2"}.__contains__) == "net-3"
     assert matching.free_name(FIT, [FIT], {"net", "net-2"}.__contains__, earlier="net-2") == "net-2"
     assert matching.free_name(FIT, [FIT, Fit("net-2", "/runs/net-2")], {"net-2"}.__contains__, "net-2") == "net-3"
+
+
+def test_a_report_whose_loss_was_nan_is_still_shown():
+    report = TrainReport(3, metrics={"loss": None, "epoch": 2.0})
+    assert messages.report_line(report) == "report 3: loss=not finite, epoch=2"
 
 
 def test_a_tuner_that_had_saved_nothing_is_not_offered_for_resuming(tmp_path):

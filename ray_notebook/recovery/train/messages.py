@@ -20,7 +20,8 @@ def _title(fit: Fit) -> str:
 
 def report_line(report: TrainReport) -> str:
     """Return one report, such as "report 3: loss=0.25, epoch=2"."""
-    values = ", ".join(f"{name}={value:.6g}" for name, value in report.metrics.items())
+    shown = {name: "not finite" if value is None else f"{value:.6g}" for name, value in report.metrics.items()}
+    values = ", ".join(f"{name}={value}" for name, value in shown.items())
     return f"report {report.number}: {values}" if values else f"report {report.number}"
 
 
