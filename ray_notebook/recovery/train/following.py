@@ -2,11 +2,12 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ray_notebook.checkpoints.storage import retention, store
 from ray_notebook.engine import objects
+from ray_notebook.host.exits import wait_for_exit
 from ray_notebook.host.text import printable
 from ray_notebook.recovery.faults import tell
 from ray_notebook.recovery.runs import Run
@@ -76,7 +77,9 @@ def _end(ending: Sequence[FitRecord]) -> None:
     controllers = [progress.controller for record in ending if (progress := record.progress())]
     for record in ending:
         record.forget()
-    _wait_while(lambda: any(controller.alive() for controller in controllers), _END_TIMEOUT_S)
+    deadline = time.monotonic() + _END_TIMEOUT_S
+    for controller in controllers:
+        wait_for_exit(controller, max(0, deadline - time.monotonic()))
 
 
 def wait_for_room(needs: Mapping[str, float], old: Sequence[FitRecord]) -> None:
@@ -91,10 +94,5 @@ def wait_for_room(needs: Mapping[str, float], old: Sequence[FitRecord]) -> None:
 
     if resources := lacking():
         say(messages.waiting(resources, old[0].fit))
-        _wait_while(lambda: bool(lacking()), float("inf"))
-
-
-def _wait_while(condition: Callable[[], bool], timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while condition() and time.monotonic() < deadline:
-        time.sleep(_POLL_S)
+        while lacking():
+            time.sleep(_POLL_S)
