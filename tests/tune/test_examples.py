@@ -1,7 +1,9 @@
 import json
+import re
 
 import pytest
 
+from support.rl import need_rllib
 from support.wheels import CHECKOUT
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(600)]
@@ -32,3 +34,24 @@ def test_the_full_use_example(kernel):
     assert "the searcher CarefulSearch has its own cap, and gives no more while 1 trial is under way" in text
     assert kernel.value("[len(grid), grid.num_errors]") == [12, 0]
     assert kernel.value("len({result.metrics['pid'] for result in grid})") <= 4
+
+
+@pytest.mark.parametrize(
+    ("page", "outcome"),
+    [
+        ("tune", "len(grid) == 8 and not grid.num_errors"),
+        ("tune-batch", "[result.metrics['loss'] for result in results] == [20, 40, 60]"),
+        ("train", "result.metrics['loss'] == 1 / 3"),
+        ("rllib", "returns[0] > 0 and action is None"),
+    ],
+    ids=["tune", "batch", "train", "rllib"],
+)
+def test_the_examples_of_the_manual(user, page, outcome):
+    if page in ("train", "rllib"):
+        need_rllib()
+    kernel = user.use_startup_file().new_kernel({"HOME": user.work, "OMP_NUM_THREADS": "1"})
+    kernel.run("%ray_start --num-cpus 2 --object-store-memory 200MB")
+    text = (CHECKOUT / "docs" / f"{page}.md").read_text()
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        kernel.run(block, timeout_s=400)
+    assert kernel.value(f"bool({outcome})")
