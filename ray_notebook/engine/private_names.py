@@ -590,7 +590,7 @@ TABLE: tuple[Use, ...] = (
             "ray.tune.experiment.config_parser": "_create_trial_from_spec _make_parser",
             "ray.tune.experiment": "Experiment.get_trainable_name Experiment.spec Trial(stub,storage)",
             "ray.tune.experiment:Trial": "run_metadata relative_logdir storage latest_checkpoint_result "
-            "create_placement_group_factory",
+            "create_placement_group_factory init_local_path",
             "ray.tune.trainable.metadata:_TrainingRunMetadata": "start_time num_failures error_filename last_result "
             "pickled_error_filename last_result_time metric_analysis metric_n_steps checkpoint_manager",
             "ray.tune.trainable:Trainable": "_storage",

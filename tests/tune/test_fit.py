@@ -167,6 +167,8 @@ os.makedirs(NOTES, exist_ok=True); open(NOTES + "/broken", "w").close()
     notebook.run("os.remove(NOTES + '/broken')")
     assert "nothing was run" in notebook.run(f"grid = fit({options})").text
     assert "a typo" in notebook.value("str(grid.errors[0])")
+    # The table is drawn while a new trial waits behind the one that is retried.
+    options += ", run={'verbose': 1, 'progress_reporter': tune.JupyterNotebookReporter(max_report_frequency=0)}"
     assert "4 trials." in notebook.run(f"grid = fit({options}, num_samples=2, retry_failed=True)").text
     assert notebook.value("[result.config['n'] for result in grid]") == [0, 1, 0, 1]
     assert notebook.value("[result.config for result in grid][:2] == [result.config for result in first]")

@@ -88,6 +88,9 @@ class HookedController(TuneController):  # type: ignore[misc]
     def add_trial(self, trial: Any) -> None:
         """Add a trial as Tune does, and call the `added` hook."""
         super().add_trial(trial)
+        # Tune's table in a notebook raises for a trial that has no folder yet, as one that waits for its turn.
+        if not trial.relative_logdir:
+            trial.init_local_path()
         self._hooks.added(trial)
 
     def step(self) -> None:
