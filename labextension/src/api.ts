@@ -187,7 +187,7 @@ function explain(status: number, body: { message?: string } | null): ApiError {
   if (status === 404 && !body?.message) {
     return new ApiError(
       'The server extension is not running',
-      'Restart Jupyter if you have just installed ray-notebook. Otherwise run ' +
+      'Restart Jupyter if you have just installed or upgraded ray-notebook. Otherwise run ' +
         '`jupyter server extension enable ray_notebook` where Jupyter is installed, and then restart it.',
     );
   }

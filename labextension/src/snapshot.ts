@@ -108,7 +108,7 @@ export interface Job {
   started_at: number | null;
   ended_at: number | null;
   error: string | null;
-  left_alone: string[];
+  left_alone?: string[];
   notice: string | null;
   fix: string | null;
 }

@@ -76,7 +76,7 @@ export const jobs: Section = {
   title: 'Jobs',
   summary: ({ cluster }) => {
     const active = cluster.jobs.filter(isActive).length;
-    const left = cluster.jobs.flatMap(job => job.left_alone).length;
+    const left = cluster.jobs.flatMap(job => job.left_alone ?? []).length;
     return details(active > 0 && `${count(active)} running`, left > 0 && `${count(left)} left alone`);
   },
   shows: cluster => cluster.jobs.length > 0,
