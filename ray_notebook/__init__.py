@@ -23,6 +23,8 @@ __all__ = [
     "workers",
 ]
 
+_RELEASE = "0.2.0"  # The release that this process has loaded. See host/same_release.py.
+
 _FUNCTIONS = {
     "cancel": "api.tasks",
     "doctor": "api.doctor",

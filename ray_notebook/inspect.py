@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters, stacks
 from ray_notebook.api.inspect_views import VIEWS
 from ray_notebook.host.argument_types import explains_wrong_types

@@ -9,6 +9,7 @@ import builtins as _builtins
 import sys as _sys
 from typing import Any as _Any
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters as _clusters
 from ray_notebook.api import job_following as _following
 from ray_notebook.api import job_submission as _submission

@@ -1,5 +1,6 @@
 """Lists, saves and restores a notebook's variables. These functions do what `%ray_state` does."""
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api.rebuilding import rebuild
 from ray_notebook.api.state import exclude, export_file, forget, import_file, include, restore, resume, save, undo
 from ray_notebook.api.state import list_history as history

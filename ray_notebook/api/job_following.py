@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Any
 
-from ray_notebook.api.jobs import current_owner, describe_end
+from ray_notebook.api.jobs import current_owner
 from ray_notebook.api.reporting import Reporter
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.errors import RayNotebookError
@@ -62,13 +62,6 @@ def wait_for(
     elif namespace is None and (info := job.info()).notice:
         print(info.notice, info.fix, sep="\n")
     return job
-
-
-def show_log(job: JobRecord, lines: int) -> None:
-    """Show the end of a job's output in the running cell, with its figures, and how the job ended if it has."""
-    following.replay(job, lines)
-    if not job.is_active:
-        print(describe_end(job))
 
 
 def show_output(job: JobRecord, namespace: dict[str, Any] | None, offset: int, *, wait: bool) -> JobRecord:

@@ -1,12 +1,17 @@
-"""Reports what a start, a stop or a restart is doing."""
+"""Reports what a slow command is doing."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ray_notebook.host.progress import ProgressLine
 
 if TYPE_CHECKING:
     from ray_notebook.recovery.report import Recovery
+
+_QUIET_WAIT_S = 2.0
 
 
 class Reporter:
@@ -20,6 +25,26 @@ class Reporter:
         self._line = self._line or ProgressLine(after_s=0.3)
         if sys.stdout.isatty() or "ipykernel" in sys.modules:
             self._line.show(f"{phase} ({self._line.elapsed_s:.0f} s)")
+
+    @contextlib.contextmanager
+    def waiting(self, phase: str) -> Iterator[None]:
+        """Show `phase` on the progress line if the block takes long, for a call that reports no progress itself."""
+        done = threading.Event()
+
+        def keep_showing() -> None:
+            while not done.wait(_QUIET_WAIT_S / 4):
+                self.progress(phase)
+
+        self.end_progress()
+        self._line = ProgressLine(after_s=_QUIET_WAIT_S)
+        thread = threading.Thread(target=keep_showing, name="ray-notebook-progress", daemon=True)
+        with contextlib.ExitStack() as ending:
+            ending.callback(self.end_progress)
+            with contextlib.suppress(RuntimeError):  # No more threads are allowed. The work matters more than its line.
+                thread.start()
+                ending.callback(thread.join)
+            ending.callback(done.set)
+            yield
 
     def end_progress(self) -> None:
         """Erase the progress line."""

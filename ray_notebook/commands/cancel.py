@@ -2,6 +2,7 @@
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters, tasks
 from ray_notebook.commands.base import Front
 from ray_notebook.errors import RayNotebookError

@@ -4,6 +4,7 @@ import json
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api.doctor import doctor
 from ray_notebook.commands.base import Front
 

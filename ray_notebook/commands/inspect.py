@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters
 from ray_notebook.api.inspect_views import VIEWS
 from ray_notebook.commands.base import Front, name_option

@@ -7,12 +7,14 @@ from typing import Any
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters, jobs
 from ray_notebook.cluster.records import ClusterRecord
-from ray_notebook.commands.base import name_option
+from ray_notebook.commands.base import Front, name_option
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.text import table
 from ray_notebook.host.units import format_duration, parse_duration
+from ray_notebook.runner import log
 from ray_notebook.runner.records import JobRecord
 
 _ACTIONS = ("list", "logs", "wait", "cancel", "resume", "forget")
@@ -61,17 +63,7 @@ def command(context: click.Context, /, action: str, job: str | None, name: str |
 
         job_submission.resume(cluster, job, namespace, wait=given["wait"])
     elif action == "logs":
-        lines = given["lines"] or (_LINES_IN_A_CELL if context.obj.in_kernel else None)
-        found = jobs.find_job(cluster, job or jobs.latest_id(cluster, owner), owner)
-        text = jobs.read_log(cluster, found.id, lines, owner)
-        if lines and not given["lines"] and text.count("\n") >= lines:
-            print(f"These are the last {lines:,} lines. --lines shows more.", file=sys.stderr)
-        if text and lines and context.obj.in_kernel:
-            from ray_notebook.api import job_following
-
-            job_following.show_log(found, lines)
-        else:
-            print(text or "The job has printed nothing yet.\n", end="")
+        _show_log(context.obj, jobs.find_job(cluster, job or jobs.latest_id(cluster, owner), owner), given["lines"])
     elif action == "wait":
         from ray_notebook.api import job_following
 
@@ -81,7 +73,24 @@ def command(context: click.Context, /, action: str, job: str | None, name: str |
     elif job is None:
         raise RayNotebookError(f"Say which job to {action}, as in `{action} train`.")
     else:
-        print((jobs.cancel_job if action == "cancel" else jobs.forget_job)(cluster, job, owner))
+        with context.obj.waiting("Ending the job" if action == "cancel" else "Deleting the job"):
+            done = (jobs.cancel_job if action == "cancel" else jobs.forget_job)(cluster, job, owner)
+        print(done)
+
+
+def _show_log(front: Front, job: JobRecord, lines: int | None) -> None:
+    if front.in_kernel:
+        from ray_notebook.runner import following
+
+        text = following.replay(job, lines or _LINES_IN_A_CELL)
+        if not lines and text.count("\n") >= _LINES_IN_A_CELL:
+            print(f"These are the last {_LINES_IN_A_CELL:,} lines. --lines shows more.", file=sys.stderr)
+    elif text := log.text_of(job.folder, lines):
+        print(text, end="" if text.endswith("\n") else "\n")
+    if not job.is_active:
+        print(jobs.describe_end(job))
+    elif not text:
+        print("The job has printed nothing yet.")
 
 
 def _list(cluster: ClusterRecord, name: str | None, every: bool, as_json: bool) -> None:

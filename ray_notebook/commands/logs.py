@@ -4,6 +4,7 @@ import time
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters, logs
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.commands.base import name_option

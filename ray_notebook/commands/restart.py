@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters, lifecycle
 from ray_notebook.commands.base import Front, start_options
 from ray_notebook.commands.start import show_started

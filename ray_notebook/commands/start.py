@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import lifecycle
 from ray_notebook.cluster import options
 from ray_notebook.cluster.records import ClusterRecord

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import rebuilding, state
 from ray_notebook.errors import RayNotebookError
 

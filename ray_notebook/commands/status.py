@@ -7,6 +7,7 @@ import time
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters
 from ray_notebook.cluster import environment
 from ray_notebook.cluster.records import ClusterRecord

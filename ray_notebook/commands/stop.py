@@ -2,6 +2,7 @@
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters, lifecycle
 from ray_notebook.commands.base import Front, name_option
 
@@ -13,7 +14,9 @@ from ray_notebook.commands.base import Front, name_option
 def command(front: Front, /, name: str | None, force: bool) -> None:
     """Stop the cluster and all that it started.
 
-    Checkpoints are kept. In a kernel this also undoes all that %ray_start changed. A cluster that was attached
-    with --address is left running.
+    Checkpoints are kept. In a kernel this also ends the saving, and undoes the changes to Ray. A cluster that was
+    attached with --address is left running.
     """
-    front.say(lifecycle.stop_cluster(clusters.find(name), force))
+    with front.waiting("Stopping the cluster"):
+        done = lifecycle.stop_cluster(clusters.find(name), force)
+    front.say(done)

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.api import clusters, logs, workers
 from ray_notebook.batch.options import WorkerOptions
 from ray_notebook.batch.schedulers import registry
@@ -24,6 +25,7 @@ from ray_notebook.views import workers as phrases
 
 _SHOWN = 30
 _LOG_LINES = 8
+_ASKING = "Waiting for the scheduler"
 
 _log = logging.getLogger(__name__)
 
@@ -114,7 +116,9 @@ def _add(front: Front, /, backend: str, count: Any, pool: str | None, wait: bool
     if dry_run:
         print(workers.script(backend, **given), end="")
         return
-    _confirm(workers.add(backend, count, pool=pool, **given))
+    with front.waiting(_ASKING):
+        added = workers.add(backend, count, pool=pool, **given)
+    _confirm(added)
     if wait:
         _wait_and_say(front, clusters.find(given["name"]), None, None)
 
@@ -138,21 +142,26 @@ def _scale(words: tuple[str, ...], count: str | None, name: str | None) -> None:
 @worker_options()
 @_dry_run
 @name_option
-def _adapt(pool: str | None, least: Any, most: Any, dry_run: bool, **given: Any) -> None:
+@click.pass_obj
+def _adapt(front: Front, /, pool: str | None, least: Any, most: Any, dry_run: bool, **given: Any) -> None:
     """Let POOL follow the waiting work. Name a back end, with options, to make a new pool."""
     if dry_run:
         print(workers.script(str(pool), **given), end="")
-    else:
-        _confirm(workers.adapt(pool, min=least, max=most, **given))
+        return
+    with front.waiting(_ASKING):
+        adapted = workers.adapt(pool, min=least, max=most, **given)
+    _confirm(adapted)
 
 
 @command.command("remove")
 @click.argument("which", nargs=-1, metavar="[POOL|WORKER]...")
 @click.option("--all", "every", is_flag=True, help="Every pool.")
 @name_option
-def _remove(which: tuple[str, ...], every: bool, name: str | None) -> None:
+@click.pass_obj
+def _remove(front: Front, /, which: tuple[str, ...], every: bool, name: str | None) -> None:
     """End workers now, with the work that they run. By default, the only pool."""
-    removed, warning = workers.remove_from(clusters.find(name), list(which), every)
+    with front.waiting(_ASKING):
+        removed, warning = workers.remove_from(clusters.find(name), list(which), every)
     print(f"Removed {plural(len(removed), 'worker')}. {warning}".strip())
 
 

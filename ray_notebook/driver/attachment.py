@@ -24,7 +24,7 @@ from ray_notebook.driver.log_filter import without_info_lines
 from ray_notebook.engine import connection, context_numbers
 from ray_notebook.engine.train import hooks as train_hooks
 from ray_notebook.errors import RayNotebookError
-from ray_notebook.host import stack_agent, tools_path
+from ray_notebook.host import held_sources, stack_agent, tools_path
 from ray_notebook.host.network import LOOPBACK
 from ray_notebook.host.patches import Patches
 from ray_notebook.host.suppressed import logged
@@ -69,6 +69,7 @@ class Attachment:
         self._connected_before = False
         self._stock_init, self._stock_shutdown = ray.init, ray.shutdown
         self._exports, self._patches = Patches(), Patches()
+        held_sources.hold()
         self._patches.on_undo(connection.reload_config)
         connection.replace_entry_points(self._patches, self._replacement_init(), self._replacement_shutdown())
         connection.before_each_call(self._patches, self._before_call)

@@ -30,7 +30,7 @@ class NewerFormatError(RayNotebookError):
         self.where = where
 
     def __str__(self) -> str:
-        return f"{self.where} was written by a newer ray-notebook. Upgrade this one to use it."
+        return f"{self.where} was written by a newer ray-notebook. Upgrade this one to use it, and restart kernels."
 
 
 def check_format(found: object, version: int, where: Path | str) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from IPython.core.error import UsageError
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook import commands
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.commands.base import CONTEXT_SETTINGS, Front

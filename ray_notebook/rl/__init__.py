@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.errors import RayNotebookError as _RayNotebookError
 
 if _TYPE_CHECKING:

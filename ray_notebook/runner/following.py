@@ -94,14 +94,15 @@ def write_here(output: str | Display) -> None:
         shell.display_pub.publish(**output.content, update=output.kind == "update_display_data")
 
 
-def replay(job: JobRecord, lines: int) -> None:
-    """Show the last `lines` lines of a job's output in the running cell, with its displays."""
+def replay(job: JobRecord, lines: int) -> str:
+    """Show the last `lines` lines of a job's output in the running cell, with its displays. Return what was read."""
     offset = log.start_of_last(job.folder, lines, log.SEGMENT_BYTES)
     text = log.read(job.folder, offset)[0].decode(errors="replace")
     for piece in displays.pieces(job.folder, text):
         write_here(log.tidy(piece, colours=False).replace("\r", "") if isinstance(piece, str) else piece)
     if text and not text.endswith(("\n", "\x07")):
         write_here("\n")
+    return text
 
 
 def writer_to_running_cell(shell: Any) -> Write | None:

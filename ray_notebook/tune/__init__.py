@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec as _find_spec
 
+import ray_notebook.host.same_release as _same_release  # noqa: F401
 from ray_notebook.errors import RayNotebookError as _Error
 
 if _missing := [name for name in ("fsspec", "pandas", "pyarrow") if _find_spec(name) is None]:

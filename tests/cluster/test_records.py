@@ -69,7 +69,9 @@ def test_a_newer_record_is_named_in_the_listing_and_hides_no_other(sample):
     other.save()
     listing = records.listing()
     assert listing.records == records.all_records() == [other]
-    assert listing.notices == [f"{sample} was written by a newer ray-notebook. Upgrade this one to use it."]
+    assert listing.notices == [
+        f"{sample} was written by a newer ray-notebook. Upgrade this one to use it, and restart kernels."
+    ]
 
 
 def test_the_list_command_and_the_doctor_name_a_newer_record(sample, capsys):

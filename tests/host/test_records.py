@@ -38,7 +38,7 @@ def test_a_newer_record_names_its_file_and_the_next_step(tmp_path, key):
     write_record(path, 2, {}, key=key)
     with pytest.raises(RayNotebookError) as raised:
         read_record(path, 1, key=key, strict=True)
-    message = f"{path} was written by a newer ray-notebook. Upgrade this one to use it."
+    message = f"{path} was written by a newer ray-notebook. Upgrade this one to use it, and restart kernels."
     assert str(raised.value) == str(pickle.loads(pickle.dumps(raised.value))) == message
     assert is_newer(path, 1, key=key)
     assert not is_newer(path, 2, key=key)
