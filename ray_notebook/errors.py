@@ -4,6 +4,8 @@
 class RayNotebookError(Exception):
     """An error that is meant for the user. Its message names the cause and the next step."""
 
+    _shown_as = "RayNotebookError"  # Most subclasses are private, so their names would mean nothing to a user.
+
     def _render_traceback_(self) -> list[str]:
         # IPython shows this instead of a traceback through our own frames, which would only bury the message.
-        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+        return [f"\x1b[31m{self._shown_as}\x1b[0m: {self}"]

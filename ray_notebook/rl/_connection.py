@@ -31,6 +31,8 @@ _MAX_PAUSE_S = 2.0
 class GatewayError(RayNotebookError):
     """The error raised when a gateway refuses a client or cannot be reached. `code` says why in a word."""
 
+    _shown_as = "GatewayError"
+
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
         self.code = code
