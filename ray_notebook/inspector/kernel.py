@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ray_notebook.checkpoints import redact
 from ray_notebook.cluster import cell_log
-from ray_notebook.host import rpc
+from ray_notebook.host import frames, rpc
 from ray_notebook.host.patches import Patches
 from ray_notebook.host.suppressed import logged
 from ray_notebook.inspector import variables
@@ -33,6 +33,8 @@ _REPORT_IN_CELL_S, _REPORT_IDLE_S = 5.0, 0.5
 _EVENTS_LAG_S = 1.2
 _MAX_CELLS = 20
 _MAX_SOURCE = 100_000
+# These call their actors again and again from the cell's thread, so a count of the calls would mean nothing.
+_PACKAGES_THAT_POLL = ("ray.tune", "ray.train", "ray.rllib")
 _CELL_FILE = re.compile(r"ipykernel_\d+/|ipython-input-|<restored-cell-")
 
 _log = logging.getLogger(__name__)
@@ -169,6 +171,8 @@ class TaskWatch(KernelService):
 
     def _count(self) -> list[dict[str, Any]]:
         running = self._cell if self._cell and self._cell.submitted else None
+        if running and frames.is_inside(frames.frames_of(self._thread_id), *_PACKAGES_THAT_POLL):
+            running = None
         if not running and not self._earlier:
             return []
         # Tasks that are submitted between these two readings must not count as done.

@@ -140,6 +140,16 @@ def test_a_busy_kernels_tasks_have_their_cell_progress_memory_and_stragglers(sha
     wait_for(lambda: not inspection.progress(record).cells)
 
 
+def test_the_calls_that_tune_makes_are_no_progress_of_the_cell(notebook):
+    # Starting Tune takes long, so this function only claims to be in one of its modules.
+    notebook.run(
+        "ask = lambda: ray_notebook.inspect.tasks().cells\n"
+        "in_tune = eval('lambda: ray.get(hold.remote()) or ask()', {**globals(), '__name__': 'ray.tune.tune'})"
+    )
+    assert notebook.value("[cell for cell in in_tune() if cell['current']]") == []
+    assert notebook.value("ray.get(hold.remote()) or [cell['done'] for cell in ask() if cell['current']]") == [1]
+
+
 def test_objects_are_named_by_what_holds_them(notebook):
     cell = next_cell(notebook)
     notebook.run(
