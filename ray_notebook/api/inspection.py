@@ -104,9 +104,9 @@ def ask_node(
     if not snapshot.external and any(node.head and node.id == node_id for node in snapshot.nodes):
         return control.call_head(record, op, timeout_s, **params)
     address = control.call(record, "node_address", node_id=node_id)["address"]
-    if not address or record.token_file is None:
+    if not address:
         raise RayNotebookError("Its node was not started through ray-notebook, or has left.")
-    return node_rpc.request(address, record.token_file.read_text(), op, params, timeout_s)
+    return node_rpc.request(address, record.read_token(), op, params, timeout_s)
 
 
 def _ask_about(

@@ -162,8 +162,4 @@ def _from_nodes(
 
 
 def _ask(record: ClusterRecord, address: str, op: str, **params: Any) -> dict[str, Any]:
-    try:
-        token = record.in_temp("token").read_text()
-    except OSError:
-        raise RayNotebookError(f"The cluster {record.name!r} has stopped.") from None
-    return node_rpc.request(address, token, op, params, _ASK_S)
+    return node_rpc.request(address, record.read_token(), op, params, _ASK_S)

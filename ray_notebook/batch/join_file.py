@@ -29,7 +29,6 @@ _log = logging.getLogger(__name__)
 
 def write(record: ClusterRecord, shared: Path) -> None:
     """Write the join file and a copy of the start script into `shared`, a folder that the workers can reach."""
-    assert record.token_file is not None
     try:
         private_dir(shared)
     except RayNotebookError:
@@ -39,7 +38,7 @@ def write(record: ClusterRecord, shared: Path) -> None:
     trust.make_private(shared)
     content = {
         "address": record.address,
-        "token": record.token_file.read_text(),
+        "token": record.read_token(),
         "python_version": record.python_version,
         "ray_version": record.ray_version,
         "package": str(_PACKAGE),

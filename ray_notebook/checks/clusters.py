@@ -36,14 +36,16 @@ def _judge(record: ClusterRecord) -> Check | None:
         message = f"{name} on another host has given no sign of life for {format_duration(silence_s)}."
         return Check("clusters", "warning", message, "It does no harm here. `ray-notebook list` names the host.")
     try:
-        control.call(record, "ping")
+        is_other_release = control.runs_other_release(record)
     except RayNotebookError:
         state = "does not answer" if record.is_supervised() else "is gone"
         fix = f"Run %ray_start to recover it, or `ray-notebook stop --name {record.name}` to clear it away."
         return Check("clusters", "warning", f"{name} is stale: its supervisor {state}.", fix)
     if warning := record.exposed_token_warning():
-        cause, _, fix = warning.rpartition(". ")
-        return Check("clusters", "warning", f"{cause}.", fix)
+        return Check.of_message("clusters", "warning", warning)
+    if is_other_release and record.id == records.for_name(record.name).id:  # Another environment has its own.
+        message = f"{name} was started by another version of ray-notebook, so it may lack some features."
+        return Check("clusters", "warning", message, "Let its work finish, and run %ray_restart.")
     return Check("clusters", "ok", f"{name} is {record.state}.")
 
 

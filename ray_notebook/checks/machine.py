@@ -56,19 +56,14 @@ def _judge(name: str, summary: str, found: Limits, **only: Any) -> Check:
     try:
         plan(None, 0, None, dataclasses.replace(limited, memory_source=found.memory_source), Inventory())
     except RayNotebookError as error:
-        return Check(name, "fault", *_cause_and_fix(str(error)))
+        return Check.of_message(name, "fault", str(error))
     anyway = plan(None, 0, None, roomy, Inventory()).notices if name != "memory" else ()
     notices = [notice for notice in plan(None, 0, None, limited, Inventory()).notices if notice not in anyway]
     if not notices:
         return Check(name, "ok", summary)
-    cause, fix = _cause_and_fix(notices[0]) if name == "shm" else (" ".join(notices), "")
-    return Check(name, "warning", cause, fix or "Raise that limit to use the whole machine.")
-
-
-def _cause_and_fix(message: str) -> tuple[str, str]:
-    """Split one of our messages before its last sentence, which is always the next step."""
-    cause, _, fix = message.rpartition(". ")
-    return f"{cause}.", fix
+    if name == "shm":
+        return Check.of_message(name, "warning", notices[0])
+    return Check(name, "warning", " ".join(notices), "Raise that limit to use the whole machine.")
 
 
 def disks() -> Iterator[Check]:
@@ -80,7 +75,7 @@ def disks() -> Iterator[Check]:
     try:
         temp = paths.new_temp_dir()
     except RayNotebookError as error:
-        yield Check("disk", "fault", *_cause_and_fix(str(error)))
+        yield Check.of_message("disk", "fault", str(error))
     else:
         temp.rmdir()
         yield _disk(f"Ray's logs and spilled objects go to {temp.parent}", temp.parent, "RAY_TMPDIR")
@@ -119,7 +114,7 @@ def gpus() -> Iterator[Check]:
     """Check that the NVIDIA driver answers, and say which GPUs Ray would use."""
     found = inventory()
     if found.fault:
-        yield Check("gpus", "fault", *_cause_and_fix(found.fault))
+        yield Check.of_message("gpus", "fault", found.fault)
     if found.driver is None:
         if not found.fault:
             yield Check("gpus", "ok", f"{found.reason} Ray will use CPUs only.")

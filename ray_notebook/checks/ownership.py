@@ -15,8 +15,7 @@ def untrusted_folders() -> Iterator[Check]:
     try:
         trust.trusts_group()
     except RayNotebookError as error:
-        cause, _, fix = str(error).rpartition(". ")
-        yield Check("disk", "fault", f"{cause}.", fix) if cause else Check("disk", "fault", fix, "Correct it.")
+        yield Check.of_message("disk", "fault", str(error))
     run_folders = [folder for root in runs.known_roots() for folder in root.glob("*/*/")]
     yield from _first(home().glob("clusters/*/"), "fault", "that cluster does not start")
     yield from _first(run_folders, "warning", "those variables are not restored unasked")

@@ -22,6 +22,12 @@ class Check:
     """What was found. For a warning or a fault, that is the cause."""
     fix: str = ""
 
+    @classmethod
+    def of_message(cls, name: str, verdict: Verdict, message: str) -> "Check":
+        """Return the check for one of our messages, whose last sentence is the next step."""
+        cause, _, fix = message.rpartition(". ")
+        return cls(name, verdict, f"{cause}.", fix) if cause else cls(name, verdict, message, "Correct it.")
+
     def sentence(self) -> str:
         """Return the message followed by the fix."""
         return f"{self.message} {self.fix}".strip()

@@ -5,6 +5,7 @@ from typing import Any
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import rpc
+from ray_notebook.host.same_release import RELEASE
 
 CONTROL_SOCKET = "control"
 HEAD_SOCKET = "head"
@@ -25,6 +26,11 @@ def call(record: ClusterRecord, op: str, /, timeout_s: float = 5, **params: Any)
         raise rpc.Unanswered(
             f"Cannot reach the supervisor of {record.name!r}: {error}. Run %ray_start to recover."
         ) from None
+
+
+def runs_other_release(record: ClusterRecord) -> bool:
+    """Return whether the supervisor has other code than this process. Those before 0.2.0 name no release."""
+    return call(record, "ping", timeout_s=8).get("release") != RELEASE
 
 
 def call_head(record: ClusterRecord, op: str, /, timeout_s: float = 5, **params: Any) -> dict[str, Any]:

@@ -99,6 +99,13 @@ class ClusterRecord:
         """Return the path of Ray's authentication token, or None if the cluster is not running."""
         return self.temp_dir / "token" if self.temp_dir else None
 
+    def read_token(self) -> str:
+        """Return Ray's authentication token, or raise if the cluster is not running."""
+        try:
+            return self.in_temp("token").read_text()
+        except OSError:
+            raise RayNotebookError(f"The cluster {self.name!r} has stopped.") from None
+
     def exposed_token_warning(self) -> str | None:
         """Return a warning if the cluster runs, and its token's file or a join file is open to other users."""
         if self.token_file is None or not (self.is_local and self.head and self.head.alive()):

@@ -55,6 +55,11 @@ class ProcessId:
         return True
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """Return the fields of Linux's /proc/PID/stat that follow the process's name, which may itself hold spaces."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
 def _start_time(pid: int) -> int | None:
     try:
         if sys.platform != "linux":
@@ -64,7 +69,7 @@ def _start_time(pid: int) -> int | None:
             started = process._proc.create_time(monotonic=True) if is_shifted else process.create_time()
             return None if process.status() == psutil.STATUS_ZOMBIE else int(started * 100)
         # Ticks since boot, which unlike psutil's wall time do not move when the clock is set.
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = stat_fields(pid)
         return None if fields[0] in (b"Z", b"X") else int(fields[19])
     except (OSError, IndexError, psutil.Error):
         return None

@@ -20,6 +20,12 @@ from ray_notebook.host.suppressed import logged
 Ops = Mapping[str, Callable[..., dict[str, Any]]]
 
 _MAX_REQUEST_BYTES = 16_000_000
+# The servers of every release begin their refusal with these words. The advice is the client's, which may be newer.
+_UNKNOWN_OP = "This cluster cannot do"
+_OTHER_VERSION = (
+    "This cluster cannot do that: it is still starting, or another version of ray-notebook started it. "
+    "If that lasts, let its work finish and run %ray_restart, which keeps your variables."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +67,7 @@ def request(path: Path, op: str, params: Mapping[str, Any], timeout_s: float) ->
         raise Unanswered(f"its socket failed: {error.strerror}") from None
     reply = json.loads(received)
     if "error" in reply:
-        raise RayNotebookError(reply["error"])
+        raise RayNotebookError(_OTHER_VERSION if reply["error"].startswith(_UNKNOWN_OP) else reply["error"])
     return dict(reply["result"])
 
 
@@ -81,10 +87,7 @@ class _RequestHandler(socketserver.StreamRequestHandler):
         try:
             message = json.loads(line)
             if message["op"] not in self.server.ops:
-                raise RayNotebookError(
-                    f"This cluster cannot do {message['op']!r}: it is still starting, or another version of "
-                    "ray-notebook started it. If that lasts, stop it and start it again."
-                )
+                raise RayNotebookError(f"{_UNKNOWN_OP} {message['op']!r}.")
             result = self.server.ops[message["op"]](**message["params"])
             return (result if isinstance(result, Reply) else Reply(result)).encoded
         except RayNotebookError as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_notebook.host.processes import ProcessId
+from ray_notebook.host.same_release import RELEASE
 
 _UNUSED_FOR_S = 2
 _ATTACH_WITHIN_S = 120
@@ -35,4 +36,4 @@ class BatchStop:
     def _ping(self, process: dict[str, Any] | None = None) -> dict[str, Any]:
         if process is not None:
             self._pinged_at[ProcessId.from_dict(process)] = time.monotonic()
-        return {}
+        return {"release": RELEASE}

@@ -5,9 +5,8 @@ import fcntl
 import os
 import struct
 import time
-from pathlib import Path
 
-from ray_notebook.host.processes import ProcessId
+from ray_notebook.host.processes import ProcessId, stat_fields
 
 # From linux/pidfd.h, 6.15 and later.
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -29,7 +28,7 @@ def returncode(process: ProcessId, pidfd: int | None) -> int | None:
 
 def _status_of_zombie(process: ProcessId) -> int | None:
     with contextlib.suppress(OSError, IndexError, ValueError):
-        fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = stat_fields(process.pid)
         # Linux shows 0 to a reader that it does not trust, so only root can believe a 0.
         if fields[0] == b"Z" and int(fields[19]) == process.started and (int(fields[49]) or not os.geteuid()):
             return int(fields[49])

@@ -66,7 +66,7 @@ class JobService:
         """Start a job whose inputs are on disk, unless one of that name is running. Reply with the running one's id."""
         new = records.from_dict(job)
         if new is None:
-            raise RayNotebookError("Another version of ray-notebook started this cluster. Stop it and start it again.")
+            raise RayNotebookError("Another version of ray-notebook started this cluster. Run %ray_restart.")
         with self._lock:
             cluster = self._record()
             if cluster.state != "running":

@@ -23,6 +23,7 @@ from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.network import split_address
 from ray_notebook.host.rpc import Ops
+from ray_notebook.host.same_release import RELEASE
 from ray_notebook.host.suppressed import logged
 from ray_notebook.monitor.snapshot import Snapshot
 
@@ -110,6 +111,7 @@ class WorkerService:
                 return
             with self._state.changing(persist=bool(self._state.submitted.sites)) as members:
                 self._state.submitted.session = str(record.session_dir)
+                self._state.submitted.release = RELEASE
                 for pool in members.pools.values():
                     if pool.backend != JOIN and not pool.is_local and not _listens(record):
                         self._resize(members, pool, 0)
@@ -125,9 +127,16 @@ class WorkerService:
         self._wake()
 
     def _take_over(self, found: submitted_jobs.SubmittedJobs) -> None:
-        """Cancel a dead supervisor's jobs. Only those that hold work on a Ray that lives on are spared."""
+        """Cancel a dead supervisor's jobs. Only those that hold work on a Ray that lives on are spared.
+
+        A supervisor of another release was ended by `%ray_restart`, to upgrade it. Its pools stay as they are.
+        """
         members, now = found.roster, time.time()
-        if found.session == str(self._record().session_dir):
+        if found.session != str(self._record().session_dir):
+            for shared in found.shared_dirs:
+                join_file.remove(Path(shared))
+            found = replace(found, shared_dirs=(), roster=Membership(numbers=members.numbers))
+        elif found.release == RELEASE:
             nodes = self._reconciler.read_load().nodes
             for worker in members.live():
                 node = nodes.get(str(worker.node_id))
@@ -137,10 +146,6 @@ class WorkerService:
                 if pool.backend != JOIN:
                     members.set_size(pool, len(members.counted(pool)))
                     pool.notice = _ORPHANED
-        else:
-            for shared in found.shared_dirs:
-                join_file.remove(Path(shared))
-            found = replace(found, shared_dirs=(), roster=Membership(numbers=members.numbers))
         with self._state.changing():
             self._state.submitted = found
         for backend, site in found.sites.items():
@@ -149,11 +154,11 @@ class WorkerService:
     def _open_node_api(self) -> dict[str, Any]:
         with self._setting_up:
             record = self._record()
-            if record.address is None or record.token_file is None or self._closed.is_set():
+            if record.address is None or self._closed.is_set():
                 raise RayNotebookError(f"The cluster {record.name!r} is not ready. Try again when it is running.")
             if self._server is None:
                 host, ops = split_address(record.address)[0], NodeApi(self._state, self._wake).ops
-                server = node_rpc.NodeServer(host, record.token_file.read_text(), ops)
+                server = node_rpc.NodeServer(host, record.read_token(), ops)
                 self._ask_head("announce_gate", address=server.address)
                 self._server = server
             if not self._ticking:

@@ -35,6 +35,8 @@ class SubmittedJobs(JsonData):
     """The folders that hold a copy of the token."""
     session: str | None = None
     """The session folder of the Ray that the workers belong to."""
+    release: str | None = None
+    """The release of the supervisor that follows them. Those before 0.2.0 stored none."""
     roster: Membership = field(default_factory=Membership)
     """The pools and workers. The field keeps the name that it has on disk."""
 
