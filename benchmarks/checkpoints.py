@@ -1,9 +1,11 @@
-"""What checkpoints cost on a 1 GB namespace, against kishu, `dill.dump_module`, a bare kernel and `pickle.load`.
+"""What checkpoints cost on a large namespace, against kishu, `dill.dump_module`, a bare kernel and `pickle.load`.
 
 The first run installs requirements/peers.txt in an environment of its own, unless KISHU_PYTHON names a Python
-that has them. SCALE (in GB) from the environment changes the size.
+that has them. SCALE from the environment multiplies the size, which is 1.4 GB of kernel at 1. With `--alone`, there
+are no peers and no plain pickle, so that a kernel can take half of the machine's memory.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -27,10 +29,25 @@ texts = pd.Series([f"text number {i}" for i in range(int(2e6 * SCALE))], dtype=o
 table = {f"key-{i}": i for i in range(int(1e6 * SCALE))}
 """
 SCALE = float(os.environ.get("SCALE", 1))
+TIMEOUT_S = 3600
 DUMP = """
 with open("plain.pickle", "wb") as file:
     __import__("pickle").dump({"array": array, "frame": frame, "texts": texts, "table": table}, file, 5)
 del file
+"""
+# Checksums of all the data, made a slice at a time so that they take little memory.
+CHECKSUMS = """
+def checksums():
+    import xxhash
+    def of_texts(items):
+        import itertools
+        digest, items = xxhash.xxh3_64(), iter(items)
+        while text := "\\n".join(itertools.islice(items, 100_000)):
+            digest.update(text.encode())
+        return digest.hexdigest()
+    numbers = [array, *(frame[column].to_numpy() for column in ("id", "x", "y")), np.fromiter(table.values(), int)]
+    names = (name for start in range(0, rows, 100_000) for name in frame["name"].iloc[start : start + 100_000].tolist())
+    return [*map(xxhash.xxh3_64_hexdigest, numbers), *map(of_texts, (names, texts.to_numpy(), table))]
 """
 TOUCHES = ("array[5] += 1", "frame.shape;", "table['key-5'] += 1")
 RESTORE = """
@@ -48,14 +65,14 @@ print(time.perf_counter() - started)
 
 def timed(kernel, cell):
     started = time.perf_counter()
-    kernel.run(cell, timeout_s=900)
+    kernel.run(cell, timeout_s=TIMEOUT_S)
     return time.perf_counter() - started
 
 
 def settle(kernel):
     """Wait for the writers from outside, because a cell would start another."""
-    while psutil.Process(kernel.pid).children():
-        time.sleep(0.01)
+    while writers := psutil.Process(kernel.pid).children():
+        psutil.wait_procs(writers)
 
 
 def with_checkpoints(user):
@@ -74,10 +91,10 @@ def save_cost(kernel, cell):
         return process.memory_full_info().uss
 
     def sample():
-        while not done.wait(0.02):
+        while not done.wait(0.02 * SCALE):
             samples.append(common.total(psutil.Process(kernel.pid).children(recursive=True), private))
 
-    kernel.run(cell, timeout_s=900)
+    kernel.run(cell, timeout_s=TIMEOUT_S)
     idle, started = psutil.Process(kernel.pid).memory_info().rss, time.perf_counter()
     sampler = threading.Thread(target=sample)
     sampler.start()
@@ -107,7 +124,7 @@ def peers_python():
 
 def peer_kernel(user):
     kernel = user.new_kernel({"ENV_KISHU_TEST_MODE": "1", "KISHU_PATH_ROOT": user.folder}, python=peers_python())
-    kernel.run(f"SCALE = {SCALE}\n{CREATE}", timeout_s=900)
+    kernel.run(f"SCALE = {SCALE}\n{CREATE}", timeout_s=TIMEOUT_S)
     return kernel
 
 
@@ -116,7 +133,7 @@ def start_kishu(user):
     kernel = peer_kernel(user)
     (user.work / "peer.ipynb").write_text('{"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": []}')
     # kishu complains about the cell that installs it.
-    kernel.run("import kishu; kishu.init_kishu('peer.ipynb')", check=False, timeout_s=900)
+    kernel.run("import kishu; kishu.init_kishu('peer.ipynb')", check=False, timeout_s=TIMEOUT_S)
     return kernel, kernel.send("x = 0")
 
 
@@ -131,41 +148,66 @@ def dill_pause(user):
     return seconds
 
 
+def compare_restores(run, plain):
+    """Each load is in a new process, and the files are in the page cache."""
+    loads = [float(subprocess.check_output([sys.executable, "-c", RESTORE, path])) for path in (run, plain) * 7]
+    common.report("restore against pickle.load", loads[0::2], loads[1::2], "s", at_most=1)
+
+
+def crash_and_restore(kernel):
+    """Kill the kernel, restore in its successor, and check that every value is what it was."""
+    kernel.run(CHECKSUMS)
+    before = kernel.run("print(checksums())", timeout_s=TIMEOUT_S).stdout.splitlines()[-1]
+    settle(kernel)
+    kernel.kill()
+    seconds = timed(kernel, "%load_ext ray_notebook\n%ray_start")
+    size = psutil.Process(kernel.pid).memory_info().rss
+    after = kernel.run("print(checksums())", timeout_s=TIMEOUT_S).stdout.splitlines()[-1]
+    assert after == before, f"The restored values differ: {after} against {before}"
+    print(f"After a crash, %ray_start takes {seconds:.1f} s, and the kernel has {size / 1e9:.2f} GB, with equal values")
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--alone", action="store_true", help="leave out the peers and plain pickle")
+    alone = parser.parse_args().alone
     common.compile_bytecode()
     with common.user() as user:
-        peer, taking_stock = start_kishu(user)
-        dill = dill_pause(user)
+        if not alone:
+            peer, taking_stock = start_kishu(user)
+            dill = dill_pause(user)
         (kernel, run), bare = with_checkpoints(user), user.new_kernel()
         seconds, idle, added = save_cost(kernel, f"SCALE = {SCALE}\n{CREATE}")
         print(f"The first save takes {seconds:.1f} s in the background, of a kernel of {idle / 1e9:.2f} GB")
         common.report("memory added by saving", [added / 1e6], [idle / 1e6], "MB", at_most=0.15)
-        kernel.run(DUMP, timeout_s=900)
-        settle(kernel)
-        peer.result(taking_stock, timeout_s=900)
-        kishu = [timed(peer, cell) for cell in TOUCHES]
-        peer.shutdown(now=True)
-        print(f"dill.dump_module takes {dill:.1f} s; kishu takes {', '.join(f'{each:.1f}' for each in kishu)} s")
-        theirs = [min(dill, each) for each in kishu]
-        for cell, peer in zip(TOUCHES, theirs, strict=True):
+        theirs = {}
+        if not alone:
+            kernel.run(DUMP, timeout_s=TIMEOUT_S)
+            settle(kernel)
+            peer.result(taking_stock, timeout_s=TIMEOUT_S)
+            kishu = [timed(peer, cell) for cell in TOUCHES]
+            peer.shutdown(now=True)
+            print(f"dill.dump_module takes {dill:.1f} s; kishu takes {', '.join(f'{each:.1f}' for each in kishu)} s")
+            theirs = {cell: min(dill, each) for cell, each in zip(TOUCHES, kishu, strict=True)}
+        for cell in TOUCHES:
             pauses = []
             for _ in range(3):
                 before = files(run)
                 pauses.append(timed(kernel, cell))
                 settle(kernel)
-            common.report(f"pause after {cell}", pauses, [peer] * 3, "s", at_most=0.02)
+            if alone:
+                print(f"pause after {cell}: {statistics.median(pauses):.3f} s")
+            else:
+                common.report(f"pause after {cell}", pauses, [theirs[cell]] * 3, "s", at_most=0.02)
             written = sum(size for path, size in files(run).items() if path not in before)
             common.report("  bytes rewritten", [written / 1e6], [sum(before.values()) / 1e6], "MB", at_most=0.02)
         rounds = [[[timed(each, f"x = {n}") * 1000 for each in (kernel, bare)] for n in range(30)] for _ in range(5)]
         ours, plain = ([statistics.median(pair[side] for pair in pairs) for pairs in rounds] for side in (0, 1))
         common.report("round trip of x = 1", ours, plain, "ms")
+        crash_and_restore(kernel)
         user.close_kernels()
-        loads = [
-            float(subprocess.check_output([sys.executable, "-c", RESTORE, path]))
-            for _ in range(5)
-            for path in (run, user.work / "plain.pickle")
-        ]
-        common.report("restore against pickle.load", loads[0::2], loads[1::2], "s", at_most=1)
+        if not alone:
+            compare_restores(run, user.work / "plain.pickle")
 
 
 if __name__ == "__main__":
