@@ -5,7 +5,6 @@ first call to an actor in each period is written, and only if a save has met tha
 """
 
 import logging
-import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,11 +89,8 @@ class ActorLog:
 
     def _write(self, event: str, actor_id: str) -> None:
         if self._folder is not None:
-            with (
-                logged(_log, "noting the use of an actor", OSError),
-                open(store.open_private(self._folder / FILE, os.O_APPEND), "a") as file,
-            ):
-                file.write(f"{_FORMAT} {event} {actor_id} {self._period}\n")
+            with logged(_log, "noting the use of an actor", OSError):
+                store.append(self._folder / FILE, f"{_FORMAT} {event} {actor_id} {self._period}\n".encode())
 
 
 def read(store_folder: Path, mark: Mapping[str, Any]) -> ActorUse:

@@ -92,6 +92,15 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
+def parse(python: str) -> ast.Module:
+    """Return the tree of a cell, which is empty if the cell is no valid Python. Its warnings are not shown again."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(python)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])
+
+
 def _compile(source: str) -> CodeType | None:
     try:
         with warnings.catch_warnings(action="ignore"):

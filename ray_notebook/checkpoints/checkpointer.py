@@ -12,7 +12,6 @@ from typing import Any
 
 from ray_notebook.checkpoints import cell_names, environment, settings
 from ray_notebook.checkpoints.crash_markers import suspects
-from ray_notebook.checkpoints.devices import health
 from ray_notebook.checkpoints.isolation.watchdog import HANG_S
 from ray_notebook.checkpoints.kept_actors import KeptActors
 from ray_notebook.checkpoints.load import going_back, restoring, trial
@@ -21,6 +20,7 @@ from ray_notebook.checkpoints.reports import Cell, Progress, RestoreReport, Summ
 from ray_notebook.checkpoints.save import save_process
 from ray_notebook.checkpoints.save.save_queue import SaveQueue
 from ray_notebook.checkpoints.save.variables import Variables
+from ray_notebook.checkpoints.settings import cell_texts
 from ray_notebook.checkpoints.storage import erasing, listing, manifest, retention, store, verdicts
 from ray_notebook.checkpoints.storage.chunks import Chunks
 from ray_notebook.checkpoints.storage.manifest import Checkpoint
@@ -104,6 +104,7 @@ class Checkpointer:
             return
         with self._lock, self._reporting():
             preview = cell_names.without_values_of(self._saves.excluded, cell_names.preview(text))
+            cell_texts.literals()  # Parsed here, a cell is parsed once. A writer's cache ends with it.
             self._start_save(Cell(count, preview, time.time()), text)
             self._kept.note_named(self._saves.prefetcher.actors.keys())
         self._idle_since = time.monotonic()
@@ -220,26 +221,7 @@ class Checkpointer:
                     "The last cell was not saved, so an undo would lose more than one change. To go back to the "
                     f"last checkpoint all the same, run %ray_state restore --run {self.folder.name} --overwrite."
                 )
-            differing = {
-                name
-                for name in {*now.names(), *then.names()}
-                if name not in now.entries
-                or name not in then.entries
-                or now.entries[name].content() != then.entries[name].content()
-            }
-            names = then.sharing_with(now.sharing_with(differing)).intersection(then.names())
-            if any(now.entries[name].failure == health.BROKEN for name in names & now.entries.keys()):
-                raise RayNotebookError(
-                    "What changed on the GPU since its error was not saved, so an undo would lose more than one "
-                    "change. Restart the kernel and run %ray_start, which brings back the values from before the error."
-                )
-            changed = differing | {name for name in names if not differing.isdisjoint(then.entries[name].parts_of)}
-            report = restoring.load(
-                self.folder, then, self._namespace, names, progress, self._hang_s, changed_classes=changed
-            ).report
-            report.removed = sorted(differing - then.entries.keys() & self._namespace.keys())
-            for name in report.removed:
-                del self._namespace[name]
+            report = going_back.undo(self.folder, now, then, self._namespace, progress, self._hang_s)
             report.notes += settings.changed_since(then.environment)
             self._saves.read_everything_next()
             return report
@@ -322,7 +304,7 @@ class Checkpointer:
         # The cell's own thread may hold the lock while it is stuck in the Ray that is going away.
         if self._lock.acquire(timeout=1):
             try:
-                self._saves.wait(10)
+                self._saves.wait(2)  # The supervisor waits only a few seconds for a driver to leave.
             finally:
                 self._lock.release()
 

@@ -1,15 +1,13 @@
-"""What cells change besides variables: the import path, the working folder, the global random generators."""
+"""What cells change besides variables: the import path and the working folder. Also the versions in use."""
 
 import contextlib
 import importlib
 import os
-import pickle
 import sys
 from collections.abc import Collection
 from typing import Any
 
 from ray_notebook.checkpoints import settings
-from ray_notebook.checkpoints.storage.chunks import Chunks
 
 
 def python_version() -> str:
@@ -17,9 +15,7 @@ def python_version() -> str:
     return "{}.{}".format(*sys.version_info)
 
 
-def describe(
-    modules: Collection[str], dotted: Collection[str], states: dict[str, Any], chunks: Chunks
-) -> dict[str, Any]:
+def describe(modules: Collection[str], dotted: Collection[str]) -> dict[str, Any]:
     """Return what a checkpoint records of this process beside its variables."""
     packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
     installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
@@ -35,8 +31,6 @@ def describe(
     }
     with contextlib.suppress(OSError):
         described["folder"] = os.getcwd()
-    with contextlib.suppress(OSError):
-        described["random"] = [chunks.put(pickle.dumps({k: pickle.dumps(v) for k, v in states.items()}))]
     return described
 
 

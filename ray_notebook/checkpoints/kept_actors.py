@@ -5,7 +5,6 @@ That is done only where no supervisor would keep them, as with `--address`.
 
 import contextlib
 import logging
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from ray_notebook.checkpoints import running_work
 from ray_notebook.checkpoints.load.restoring import Restored
 from ray_notebook.checkpoints.storage import store
 from ray_notebook.engine import actors
+from ray_notebook.host.suppressed import logged
 
 _FILE = "actors.log"
 
@@ -45,11 +45,11 @@ class KeptActors:
         """Take over a dead run's actors, end those that its checkpoint does not hold, and count the ended ones."""
         if store.in_use(folder):
             return 0
-        logged = _read(folder)
-        for actor_id in logged.keys() & restored.handles.keys():
+        listed = _read(folder)
+        for actor_id in listed.keys() & restored.handles.keys():
             self._lifetimes.adopt(restored.handles[actor_id])
         held = {actor_id for entry in restored.checkpoint.entries.values() for actor_id in entry.actors}
-        return actors.end({actor_id: state for actor_id, state in logged.items() if state and actor_id not in held})
+        return actors.end({actor_id: state for actor_id, state in listed.items() if state and actor_id not in held})
 
     def reconnected(self, handles: dict[str, Any]) -> None:
         """Follow the handles of a new connection to Ray in place of the old ones."""
@@ -72,11 +72,8 @@ class KeptActors:
         self._lifetimes.close()
 
     def _append(self, actor_id: str, state: bytes) -> None:
-        try:
-            with open(store.open_private(self._folder / _FILE, os.O_APPEND), "a") as file:
-                file.write(f"{actor_id} {state.hex()}\n")
-        except OSError as error:
-            _log.debug("Could not note the kept actor %s: %s", actor_id, error.strerror)
+        with logged(_log, "noting a kept actor", OSError):
+            store.append(self._folder / _FILE, f"{actor_id} {state.hex()}\n".encode())
 
 
 def detached_ids(folder: Path) -> set[str]:
@@ -91,9 +88,9 @@ def _is_needed() -> bool:
 
 def _read(folder: Path) -> dict[str, bytes]:
     """Return each actor's serialized handle, which is empty for one that other actors may be using."""
-    logged = {}
+    listed = {}
     with contextlib.suppress(OSError, ValueError):
         for line in (folder / _FILE).read_text().splitlines():
             actor_id, _, state = line.partition(" ")
-            logged[actor_id] = bytes.fromhex(state)
-    return logged
+            listed[actor_id] = bytes.fromhex(state)
+    return listed

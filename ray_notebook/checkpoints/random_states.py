@@ -36,12 +36,21 @@ def random_states(modules: Collection[str] = MODULES) -> dict[str, Any]:
     return states
 
 
-def cuda_states(read: list[list[int]] | None, earlier: dict[str, Any], chunks: Chunks) -> dict[str, Any]:
-    """Return the item for CUDA's generators: what the kernel has `read`, or else what an `earlier` environment has."""
-    if read is None:
-        stored = _stored_states(earlier, chunks).get(CUDA)
-        return {CUDA: pickle.loads(stored)} if stored else {}
-    return {CUDA: read} if CUDA in sys.modules else {}
+def describe(
+    states: dict[str, Any], cuda: list[list[int]] | None, earlier: dict[str, Any], chunks: Chunks
+) -> dict[str, Any]:
+    """Store the states, and return the part of a checkpoint's `environment` that names them.
+
+    If the kernel could not read CUDA's generators, `cuda` is None, and they stay as the `earlier` environment has them.
+    """
+    pickled = {name: pickle.dumps(state) for name, state in states.items()}
+    if cuda is None:
+        pickled |= {name: stored for name, stored in _stored_states(earlier, chunks).items() if name == CUDA}
+    elif CUDA in sys.modules:
+        pickled[CUDA] = pickle.dumps(cuda)
+    with logged(_log, "storing the random states", OSError):
+        return {"random": [chunks.put(pickle.dumps(pickled))]}
+    return {}
 
 
 def reseed(environment: dict[str, Any], chunks: Chunks, but: Collection[str] = ()) -> list[str]:

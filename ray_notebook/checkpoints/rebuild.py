@@ -30,6 +30,13 @@ def buffer(payload: Payload) -> memoryview:
     return memory
 
 
+def _read_into(data: Payload | bytes, target: memoryview) -> None:
+    if isinstance(data, Payload):
+        data.chunks.read_into(data.blob, target)
+    else:
+        target[:] = data
+
+
 def fresh_memory(size: int) -> memoryview:
     """Return new memory, which goes back to the system when the last view of it is dropped."""
     # Unlike a bytearray, fresh pages are aligned and are not filled twice.
@@ -138,11 +145,7 @@ def array(data: Payload | bytes, shape: tuple[int, ...], dtype: Any, order: Any,
 
     result = numpy.empty(shape, dtype, order)
     if result.nbytes:
-        target = memoryview(result.reshape(-1, order=order).view(numpy.uint8))
-        if isinstance(data, Payload):
-            data.chunks.read_into(data.blob, target)
-        else:
-            target[:] = data
+        _read_into(data, memoryview(result.reshape(-1, order=order).view(numpy.uint8)))
     result.flags.writeable = writeable
     return result
 
@@ -209,11 +212,7 @@ def storage(data: Payload | bytes, size: int, device: str) -> Any:
 
     result = torch.UntypedStorage(size)
     if size:
-        target = memoryview((ctypes.c_char * size).from_address(result.data_ptr())).cast("B")
-        if isinstance(data, Payload):
-            data.chunks.read_into(data.blob, target)
-        else:
-            target[:] = data
+        _read_into(data, memoryview((ctypes.c_char * size).from_address(result.data_ptr())).cast("B"))
     return result if device == "cpu" else result.to(device=torch.device(device))
 
 
@@ -242,7 +241,7 @@ def array_on_tensor(data: Any) -> Any:
 
 
 def assign_variables(target: Any, values: list[Any]) -> None:
-    """Give the variables of a Keras object these values. One whose value is None is left as it is."""
+    """Give the variables of a Keras object these values. Only older checkpoints call this."""
     for variable, value in zip(target.variables, values, strict=True):
         if value is not None:
             variable.assign(value)

@@ -17,6 +17,7 @@ from ray_notebook.checkpoints.save.variables import Variables
 from ray_notebook.checkpoints.save.walk import functions_in
 from ray_notebook.checkpoints.storage import manifest, store
 from ray_notebook.errors import RayNotebookError
+from ray_notebook.host.graphs import reachable
 
 
 def save_values(folder: Path, namespace: dict[str, Any], names: Collection[str]) -> list[Variable]:
@@ -55,10 +56,9 @@ def load_values(folder: Path, namespace: dict[str, Any]) -> RestoreReport:
 def names_read(text: str, namespace: dict[str, Any]) -> set[str]:
     """Return the variables that a cell may use, by itself or through the functions and objects that it uses."""
     variables = Variables(namespace).all()
-    found: set[str] = set()
-    fresh = cell_names.names_of_cell(text) & variables.keys()
-    while fresh:
-        found |= fresh
-        functions = [each for name in fresh for each in functions_in(variables[name]) if each.__globals__ is namespace]
-        fresh = {name for each in functions for name in cell_names.names_used(each.__code__)} & variables.keys() - found
-    return found
+
+    def globals_of(name: str) -> set[str]:
+        functions = (each for each in functions_in(variables[name]) if each.__globals__ is namespace)
+        return {used for each in functions for used in cell_names.names_used(each.__code__)}
+
+    return reachable(cell_names.names_of_cell(text), globals_of, among=variables)

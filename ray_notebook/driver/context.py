@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from ray_notebook.checkpoints.serializers.credentials import is_secret_variable, repeats_any
-from ray_notebook.checkpoints.settings import variables
+from ray_notebook.checkpoints.settings import environ
 from ray_notebook.cluster import control, environment
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.engine.context_numbers import DETAILS_VARIABLE, NUMBER_VARIABLE
@@ -71,7 +71,7 @@ class ContextPublisher:
         with self._lock:
             if description not in self._earlier:
                 folder, stored, settings = json.loads(zlib.decompress(description))
-                since = {name: _first_variables().get(name) for name in variables.read()[0]}
+                since = {name: _first_variables().get(name) for name in environ.read()[0]}
                 env = environment.changed(os.environ, since | stored)
                 self._seen = None
                 number = self._publish(folder if os.path.isdir(folder) else _folder(), env, {"settings": settings})
@@ -97,7 +97,7 @@ class ContextPublisher:
         with self._lock:
             seen = (_folder(), dict(raw), list(sys.path), len(sys.modules))
             if (number := self._publish(seen[0], os.environ, {})) is not None:
-                description = json.dumps([seen[0], variables.read()[0], self._extras["settings"]])
+                description = json.dumps([seen[0], environ.read()[0], self._extras["settings"]])
                 self._seen, self._present = seen, (number, zlib.compress(description.encode()))
 
     def _publish(self, folder: str, given: Mapping[str, str], extras: dict[str, Any]) -> str | None:
@@ -174,7 +174,7 @@ def _folder() -> str:
 
 def _for_other_machines(env: Mapping[str, str]) -> dict[str, str | None]:
     """Return the variables that the notebook has set or deleted, less credentials and those about this machine."""
-    stored, others = variables.read()
+    stored, others = environ.read()
     secrets = [value for name, value in env.items() if len(value) > 6 and is_secret_variable(name, value)]
     values = {name: env.get(name) for name in (*stored, *others) if is_portable(name)}
     return {

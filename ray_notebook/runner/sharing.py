@@ -16,7 +16,7 @@ from typing import Any
 
 from ray_notebook.checkpoints.serializers import arrays, refusals
 from ray_notebook.checkpoints.serializers.flat import ATOMS
-from ray_notebook.checkpoints.serializers.pickling import has_identity
+from ray_notebook.checkpoints.serializers.identity import has_identity
 from ray_notebook.host.suppressed import logged
 
 _BATCH = 5000
@@ -147,7 +147,7 @@ class _Search:
             return self._inside_tensor(value)
         if pandas and issubclass(kind, pandas.Index):
             return ()
-        if pandas and issubclass(kind, pandas.DataFrame | pandas.Series) and _copies_on_write(pandas):
+        if pandas and issubclass(kind, pandas.DataFrame | pandas.Series) and arrays.copies_on_write():
             cells = (block.values for block in value._mgr.blocks if block.dtype == object)
             return [kind, *chain.from_iterable(column.flat for column in cells)]
         return gc.get_referents(value)
@@ -175,11 +175,6 @@ class _Search:
             return gc.get_referents(tensor)
         self.parts.update(filter(None, [tensor.untyped_storage().data_ptr()]))
         return tensor.grad if tensor.is_leaf else None, vars(tensor)
-
-
-def _copies_on_write(pandas: Any) -> bool:
-    """Return whether a change to one frame never shows in another, even if they lie in the same memory."""
-    return int(pandas.__version__.split(".")[0]) >= 3 or getattr(pandas.options.mode, "copy_on_write", 0) is True
 
 
 def _is_from_a_cell(kind: type) -> bool:

@@ -168,9 +168,7 @@ class _Copier:
         self._copies.small |= zip([memory.key for memory in memories], device.read_all(memories), strict=True)
 
     def _read_alone(self, memory: Memory) -> None:
-        data = bytearray(memory.size)
-        memory.read_into(0, memoryview(data))
-        self._copies.small[memory.key] = bytes(data)
+        self._copies.small[memory.key] = memory.read()
 
     def _changed(self, in_flight: Collection[str]) -> list[_Run]:
         """Note which blocks are on disk, and return the others, each content once."""

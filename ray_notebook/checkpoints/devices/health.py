@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ray_notebook.checkpoints.devices import torch_memory
 from ray_notebook.checkpoints.devices.memory import Device
-from ray_notebook.checkpoints.serializers.credentials import redact
+from ray_notebook.checkpoints.error_text import message_of
 from ray_notebook.host.suppressed import log_error, logged
 
 BROKEN = "its GPU gave an error, after which CUDA needs a restart of the kernel"
@@ -52,7 +52,7 @@ def explain(device: Device, error: Exception) -> str:
         device.wait()
     except Exception as second:  # Only an error that comes again is a lasting one.
         _note(device, second)
-    return BROKEN if device.name in _errors else f"its GPU memory could not be read ({_first_line(error)})"
+    return BROKEN if device.name in _errors else f"its GPU memory could not be read ({message_of(error)})"
 
 
 def notice(error: str) -> str:
@@ -77,8 +77,4 @@ def is_marked(folder: Path) -> bool:
 def _note(device: Device, error: Exception) -> None:
     log_error(_log, f"asking {device.name} for its state", error)
     if _LASTING.search(str(error)):
-        _errors.setdefault(device.name, _first_line(error))
-
-
-def _first_line(error: Exception) -> str:
-    return redact(str(error).strip().partition("\n")[0][:200]).rstrip(".") or type(error).__name__
+        _errors.setdefault(device.name, message_of(error))

@@ -49,6 +49,12 @@ class Memory:
             with self.device.in_use():
                 self.device.read_into(self, start, target)
 
+    def read(self) -> bytes:
+        """Return all its bytes."""
+        data = bytearray(self.size)
+        self.read_into(0, memoryview(data))
+        return bytes(data)
+
 
 @dataclass(frozen=True)
 class Device(abc.ABC):
@@ -78,10 +84,7 @@ class Device(abc.ABC):
 
     def read_all(self, memories: Sequence[Memory]) -> list[bytes]:
         """Return the contents of small memories."""
-        contents = [bytearray(memory.size) for memory in memories]
-        for memory, content in zip(memories, contents, strict=True):
-            memory.read_into(0, memoryview(content))
-        return list(map(bytes, contents))
+        return [memory.read() for memory in memories]
 
 
 class ArrayDevice(Device):

@@ -19,8 +19,9 @@ from ray_notebook.checkpoints.devices import (
 from ray_notebook.checkpoints.devices.copier import DeviceCopies
 from ray_notebook.checkpoints.devices.memory import BLOCK_BYTES, Memory
 from ray_notebook.checkpoints.isolation import process_copy
+from ray_notebook.checkpoints.libraries.support import Reduced
 from ray_notebook.checkpoints.serializers import arrays
-from ray_notebook.checkpoints.serializers.arrays import Reduced, Store
+from ray_notebook.checkpoints.serializers.arrays import Store
 from ray_notebook.checkpoints.serializers.refusals import Refused, Unprepared
 from ray_notebook.checkpoints.storage.chunks import Blob, Chunks, blob_size
 

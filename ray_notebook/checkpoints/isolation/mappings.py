@@ -40,6 +40,11 @@ def shared_regions(lines: list[str] | None = None) -> list[SharedRegion]:
     return regions
 
 
+def region_at(address: int, regions: list[SharedRegion]) -> SharedRegion | None:
+    """Return the region in which an address lies, if any."""
+    return next((region for region in regions if region.start <= address < region.end), None)
+
+
 def confine(own_memory: Collection[int]) -> list[SharedRegion]:
     """Make a copy safe for running the user's pickling code, and return its shared regions.
 

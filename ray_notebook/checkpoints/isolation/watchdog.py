@@ -115,6 +115,19 @@ def run_in_copy(work: Callable[[], Any], check: Callable[[], None] = lambda: Non
     return decoded["result"]
 
 
+def run_watched(work: Callable[[], Any], board: ProgressBoard, hang_s: float, check: Callable[[], None]) -> Any:
+    """Do as `run_in_copy` does, and also end the copy and raise Died if its `board` stands still."""
+    board.begin("")
+    detector = HangDetector(board, hang_s)
+
+    def check_both() -> None:
+        check()
+        if detector.hangs():
+            raise Died
+
+    return run_in_copy(work, check_both)
+
+
 def read_to_end(copy: ProcessCopy, check: Callable[[], None]) -> bytes:
     """Return all that a copy writes, once it has ended well. Raises Died otherwise, or whatever `check` raises."""
     reply, ended, blocked = b"", False, 0

@@ -29,6 +29,16 @@ class Support:
     """Given the library's module, it returns what a crash would lose of the data in that module."""
 
 
+class StoredCall:
+    """An object that is pickled as a call, and so loads as the result of that call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Reduced:
+        return self._reduced
+
+
 class Later:
     """A call that is pickled, and so made at a load, after all the rest of its variable. The marker loads as None.
 
@@ -36,8 +46,7 @@ class Later:
     """
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
-        self.function = function
-        self.arguments = arguments
+        self.call = StoredCall(function, *arguments)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any
 from ray_notebook.checkpoints.libraries.support import (
     Caveat,
     Reduced,
+    StoredCall,
     Support,
     attributes_of,
     by_attributes,
     keeping,
     with_attributes,
 )
-from ray_notebook.checkpoints.serializers.arrays import StoredCall
 
 _NEW_WORKERS = Caveat(
     "A DataLoader in it comes back without its persistent workers. It starts new ones when it is next used, so its "

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_notebook.checkpoints.devices import health
 from ray_notebook.checkpoints.load import restoring
 from ray_notebook.checkpoints.load.restoring import Restored
 from ray_notebook.checkpoints.notices import listed
-from ray_notebook.checkpoints.reports import Progress, Variable
-from ray_notebook.checkpoints.storage import comparing, verdicts
+from ray_notebook.checkpoints.reports import Progress, RestoreReport, Variable
+from ray_notebook.checkpoints.storage import verdicts
+from ray_notebook.checkpoints.storage.links import Links, differing, with_sharers
 from ray_notebook.checkpoints.storage.manifest import Checkpoint, Entry
+from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.units import plural
 
 
@@ -36,14 +39,14 @@ def plan(
     sides, present, past = (now.entries, then.entries), set(now.names()), set(then.names())
     if names is None:
         unknown = {name for side in sides for name, entry in side.items() if _is_unsaved(entry)}
-        affected = comparing.with_sharers(sides, comparing.differing(*sides) | unknown)
+        affected = with_sharers(sides, differing(*sides) | unknown)
         load, remove, same, separated = affected & past, present - past, past - affected, set()
     else:
         load, remove, same = set(names), set(), set()
-        separated = (comparing.with_sharers(sides, names) & present) - load
+        separated = (with_sharers(sides, names) & present) - load
     replaced = remove | {name for name in load & present if not then.entries[name].reason}
     lost = {name for name in replaced if _would_be_lost(now.entries[name], then.entries.get(name))}
-    kept = set() if overwrite else lost | (replaced & comparing.with_holders(now.entries, unloadable))
+    kept = set() if overwrite else lost | (replaced & Links(now.entries).with_holders(unloadable))
     return Plan(load - kept, remove - kept, kept, same, separated)
 
 
@@ -89,17 +92,36 @@ def go_back(
         report.notes.append(f"{plural(len(todo.same), 'variable')} had not changed since, and did not need loading.")
     if unread := {name for name in todo.same if now.entries[name].unchecked}.difference(report.read_earlier):
         report.notes.append(
-            f"A recent change to {listed(sorted(unread))} that no cell's code named, such as one by a thread, would "
+            f"A recent change to {listed(unread)} that no cell's code named, such as one by a thread, would "
             "not have been seen. To load a variable in any case, restore it by name."
         )
     if todo.separated and back:
         report.notes.append(
-            f"No longer sharing objects with what was restored: {listed(sorted(todo.separated))}. "
+            f"No longer sharing objects with what was restored: {listed(todo.separated)}. "
             "To keep variables linked, such as a model and its optimizer, restore them together."
         )
     if with_actors := sorted(name for name in back | todo.same if then.entries[name].actors):
         report.notes.append(f"Actors do not go back, so those in {listed(with_actors)} are as they are now.")
     return restored
+
+
+def undo(
+    folder: Path, now: Checkpoint, then: Checkpoint, namespace: dict[str, Any], progress: Progress | None, hang_s: float
+) -> RestoreReport:
+    """Take back the one change from `then` to `now`. Nothing is spared, since the change may be an unsavable value."""
+    changed = differing(now.entries, then.entries).intersection((*now.names(), *then.names()))
+    names = then.sharing_with(now.sharing_with(changed)).intersection(then.names())
+    if any(now.entries[name].failure == health.BROKEN for name in names & now.entries.keys()):
+        raise RayNotebookError(
+            "What changed on the GPU since its error was not saved, so an undo would lose more than one "
+            "change. Restart the kernel and run %ray_start, which brings back the values from before the error."
+        )
+    classes = changed | {name for name in names if not changed.isdisjoint(then.entries[name].parts_of)}
+    report = restoring.load(folder, then, namespace, names, progress, hang_s, changed_classes=classes).report
+    report.removed = sorted((changed - then.entries.keys()) & namespace.keys())
+    for name in report.removed:
+        del namespace[name]
+    return report
 
 
 def _is_unsaved(entry: Entry) -> bool:

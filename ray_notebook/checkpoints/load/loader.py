@@ -15,6 +15,7 @@ from typing import Any
 from ray_notebook.checkpoints import environment
 from ray_notebook.checkpoints.crash_markers import CrashMarker
 from ray_notebook.checkpoints.devices import loading
+from ray_notebook.checkpoints.error_text import describe
 from ray_notebook.checkpoints.isolation import watchdog
 from ray_notebook.checkpoints.isolation.watchdog import Hung, ProgressBoard
 from ray_notebook.checkpoints.load import side_effects
@@ -22,10 +23,10 @@ from ray_notebook.checkpoints.load.new_refs import NO_CRASH, OTHER_PYTHON, NewRe
 from ray_notebook.checkpoints.load.second_thread import SecondThread, is_bulk
 from ray_notebook.checkpoints.load.unpickler import EntryUnpickler
 from ray_notebook.checkpoints.reports import Progress
-from ray_notebook.checkpoints.save.failures import describe
 from ray_notebook.checkpoints.serializers import comparison, definitions, imports, refusals
 from ray_notebook.checkpoints.storage import ref_values
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
+from ray_notebook.checkpoints.storage.links import could_name, needs_first
 from ray_notebook.checkpoints.storage.manifest import REF_PREFIX, UNFINISHED, Checkpoint, Entry
 from ray_notebook.engine import actors, objects
 from ray_notebook.host.collector import collection_paused
@@ -99,7 +100,8 @@ class Loader:
         `rule_out` is given the entries that run unknown code, and returns why any of them must not be loaded.
         """
         self._bind = set(names)
-        order = self._in_order(self._bind)
+        modules_last = sorted(self._bind, key=lambda name: (self._entries[name].type == "module", name))
+        order = needs_first(modules_last, self._needs)
         self._total = sum(self._entries[name].size() for name in order)
         doubtful: dict[str, None] = {}
         for name in order:
@@ -166,19 +168,6 @@ class Loader:
         entry = self._entries[name]
         refs = (REF_PREFIX + ref for ref in entry.refs if objects.connected_ray())
         return [other for other in (*entry.needs, *refs) if other in self._entries]
-
-    def _in_order(self, names: Iterable[str]) -> list[str]:
-        """Return these entries and all that they need, each after its needs."""
-        order: dict[str, None] = {}
-        opened = set()
-        stack = sorted(names, key=lambda name: (self._entries[name].type == "module", name))
-        while stack:
-            if stack[-1] in opened:
-                order[stack.pop()] = None
-            else:
-                opened.add(stack[-1])
-                stack += [other for other in self._needs(stack[-1]) if other not in opened]
-        return list(order)
 
     def _import(self, order: list[str]) -> None:
         """Import the modules first, since that may take long without being a hang."""
@@ -311,12 +300,7 @@ class Loader:
         return values
 
     def _side_effects_taken_back(self, name: str) -> contextlib.AbstractContextManager[None]:
-        reached: set[str] = set()
-        fresh = {name}
-        while fresh:
-            reached |= fresh
-            entries = [self._entries[key] for key in fresh if key in self._entries]
-            fresh = {other for entry in entries for other in (*entry.needs, *entry.reads)} - reached
+        reached = could_name(self._entries, [name])
         loaded = [
             key for key in reached & self.exports.keys() if self._entries[key].code or self._entries[key].is_class
         ]

@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import Any
 
-from ray_notebook.checkpoints.save.failures import describe
+from ray_notebook.checkpoints.error_text import describe
 from ray_notebook.checkpoints.storage import ref_values
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
 from ray_notebook.checkpoints.storage.manifest import NOT_READY

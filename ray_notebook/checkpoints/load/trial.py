@@ -5,7 +5,6 @@ tried in a copy of the kernel, which has them imported. Any other, and any that 
 as a restore would meet it. A trial sees no GPU, runs no finalizer, and can write only in a temporary folder.
 """
 
-import contextlib
 import gc
 import json
 import logging
@@ -21,7 +20,7 @@ from typing import Any
 
 from ray_notebook.checkpoints import environment
 from ray_notebook.checkpoints.isolation import mappings, process_copy, watchdog
-from ray_notebook.checkpoints.isolation.watchdog import Died, HangDetector, ProgressBoard
+from ray_notebook.checkpoints.isolation.watchdog import Died, ProgressBoard
 from ray_notebook.checkpoints.load.loader import Loader
 from ray_notebook.checkpoints.load.trial_guard import TrialGuard
 from ray_notebook.checkpoints.reports import Progress
@@ -66,13 +65,10 @@ def finish(folder: Path, hang_s: float, progress: Progress | None, *, fork: bool
 def rule_out(folder: Path, checkpoint: Checkpoint, names: list[str], hang_s: float) -> dict[str, str]:
     """Return why any of these entries must not be loaded in the kernel: its trial has crashed or hung."""
 
-    def deaths(in_copy: bool) -> dict[str, str]:
-        with contextlib.suppress(MemoryError):
-            found = _try(
-                folder, checkpoint, names, hang_s, [name for name in names if not _needs_threads(checkpoint, name)]
-            )
-            return {name: result["died"] for name, result in found.items() if "died" in result}
-        return {}
+    def deaths(_: bool) -> dict[str, str]:
+        in_copy = [name for name in names if refusals.THREADED_PACKAGES.isdisjoint(_packages(checkpoint, name))]
+        found = _try(folder, checkpoint, names, hang_s, in_copy)
+        return {name: result["died"] for name, result in found.items() if "died" in result}
 
     can_try = process_copy.can_copy() and _fits(checkpoint, names)
     return dict(_from_the_kernel(deaths, fork=True) or {}) if can_try else {}
@@ -109,10 +105,7 @@ def _make_missing(folder: Path, hang_s: float, *, fork: bool) -> None:
             seen |= untried.keys()
             names = [name for name in untried.values() if _fits(checkpoint, [name])]
             in_copy = [name for name in names if fork and _is_of_tested_libraries(checkpoint, name)]
-            try:
-                found = _try(folder, checkpoint, names, hang_s, in_copy)
-            except MemoryError:
-                found = {}
+            found = _try(folder, checkpoint, names, hang_s, in_copy)
             for key, name in untried.items():
                 if verdict := _verdict(found[name]) if name in found else _SHORT_OF_MEMORY:
                     verdicts.write(folder, key, verdict)
@@ -138,10 +131,6 @@ def _is_of_tested_libraries(checkpoint: Checkpoint, name: str) -> bool:
     return _packages(checkpoint, name) <= refusals.TESTED_PACKAGES and not is_imported
 
 
-def _needs_threads(checkpoint: Checkpoint, name: str) -> bool:
-    return not refusals.THREADED_PACKAGES.isdisjoint(_packages(checkpoint, name))
-
-
 def _packages(checkpoint: Checkpoint, name: str) -> set[str]:
     entries = (checkpoint.entries[key] for key in checkpoint.with_needs([name]))
     return {module.partition(".")[0] for entry in entries for module in entry.modules}
@@ -150,7 +139,7 @@ def _packages(checkpoint: Checkpoint, name: str) -> set[str]:
 def _try(
     folder: Path, checkpoint: Checkpoint, names: list[str], hang_s: float, in_copy: list[str]
 ) -> dict[str, dict[str, Any]]:
-    """Return the result for each name. Those `in_copy` are first tried in a copy of this process."""
+    """Return the result for each name, or none if memory runs short. Those `in_copy` are first tried in a copy."""
     scratch = tempfile.mkdtemp(prefix="ray-notebook-trial-")
     try:
         found = _load_in_copies(folder, checkpoint, in_copy, hang_s, scratch)
@@ -158,6 +147,8 @@ def _try(
         if rest := [name for name in names if name not in found]:
             found |= _load_in_new_python(folder, checkpoint, rest, hang_s, scratch)
         return found
+    except MemoryError:
+        return {}
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -179,17 +170,10 @@ def _load_in_copies(
         mappings.confine([board.address, current.address])
         return _load(folder, checkpoint, [name for name in names if name not in found], scratch, board, current)
 
-    def check() -> None:
-        _check_memory()
-        if detector.hangs():
-            raise Died
-
     while len(found) < len(names):
-        detector = HangDetector(board, hang_s)
-        board.begin("")
         current.begin("")
         try:
-            return found | dict(watchdog.run_in_copy(work, check))
+            return found | dict(watchdog.run_watched(work, board, hang_s, _check_memory))
         except Died as death:
             result = {"died": f"a process that tried loading it {death}"}
             found |= {current.name: result} if current.name else dict.fromkeys(set(names) - found.keys(), result)
@@ -241,14 +225,12 @@ def _load(
             if not more:
                 break
             wanted |= more
-        needed = [checkpoint.entries[key] for key in checkpoint.with_needs(wanted)]
+        needs_ray = any(checkpoint.entries[key].needs_ray for key in checkpoint.with_needs(wanted))
         if name not in loader.failures:
-            found[name] = (
-                {"caveats": loader.caveats(name)} if not any(each.needs_ray for each in needed) else {"caveats": []}
-            )
+            found[name] = {"caveats": [] if needs_ray else loader.caveats(name)}
         elif loader.met_damage:
             found[name] = {"replaced": True}
-        elif guard.blocked or any(entry.needs_ray for entry in needed):
+        elif guard.blocked or needs_ray:
             found[name] = {"skipped": "loading it writes files or connects to something"}
         else:
             found[name] = {"failed": loader.failures[name]}

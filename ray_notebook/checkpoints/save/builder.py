@@ -16,20 +16,23 @@ import xxhash
 from ray_notebook.checkpoints import environment, random_states, settings
 from ray_notebook.checkpoints.devices import copier
 from ray_notebook.checkpoints.devices.reducer import DeviceReducer, Unreadable
+from ray_notebook.checkpoints.error_text import describe
 from ray_notebook.checkpoints.isolation.watchdog import Hung, ProgressBoard
 from ray_notebook.checkpoints.reports import Cell
 from ray_notebook.checkpoints.save import changes, plan, walk
-from ray_notebook.checkpoints.save.failures import HUNG, SaveFailure, describe, failed_entries, share_again
+from ray_notebook.checkpoints.save.failures import HUNG, SaveFailure, failed_entries, share_again
 from ray_notebook.checkpoints.save.prefetch import Prefetched, globals_used
 from ray_notebook.checkpoints.save.shared_parts import SharedParts
 from ray_notebook.checkpoints.save.stored_refs import StoredRefs
 from ray_notebook.checkpoints.serializers import flat, imports, refusals
 from ray_notebook.checkpoints.serializers.credentials import is_credential, repeats_any
+from ray_notebook.checkpoints.serializers.identity import has_identity
 from ray_notebook.checkpoints.serializers.omissions import Omitter
-from ray_notebook.checkpoints.serializers.pickling import Pickler, PicklingContext, has_identity
+from ray_notebook.checkpoints.serializers.pickling import Pickler, PicklingContext
 from ray_notebook.checkpoints.serializers.refusals import NoRoom, Refused, Unprepared
 from ray_notebook.checkpoints.storage import committing, manifest, retention
 from ray_notebook.checkpoints.storage.chunks import Chunks, on_disk
+from ray_notebook.checkpoints.storage.links import Links
 from ray_notebook.checkpoints.storage.manifest import EXCLUDED, Checkpoint, Entry
 
 # The name on the progress board while the global random generators are read.
@@ -95,7 +98,7 @@ class CheckpointBuilder:
         self._chunks = Chunks(request.store, self._tick, verify=request.thorough)
         self._chunks.before_write = self._check_budget
         self._base = manifest.newest(request.store, before=request.number) or Checkpoint(0, request.cell, 0, {})
-        self._links = plan.Links(self._base.entries)
+        self._links = Links(self._base.entries)
         self._old_files = set(os.listdir(self._chunks.folder))
         self._entries: dict[str, Entry] = {}
         self._prefetched = functools.reduce(Prefetched.followed_by, [*request.earlier, request.prefetched])
@@ -139,13 +142,15 @@ class CheckpointBuilder:
             self._devices.note_stored()
             self._hooks.board.begin(RANDOM_STATES)
             states = {} if RANDOM_STATES in request.failures else random_states.random_states()
-            states |= random_states.cuda_states(self._prefetched.cuda_random, base.environment, Chunks(request.store))
             self._hooks.board.begin(SETTINGS)
             chosen = settings.describe(base.environment, read_libraries=SETTINGS not in request.failures)
         finally:
             self._let_go()
         modules = {module for entry in self._entries.values() for module in entry.modules}
-        described = environment.describe(modules, request.modules, states, Chunks(request.store)) | chosen
+        described = environment.describe(modules, request.modules) | chosen
+        described |= random_states.describe(
+            states, self._prefetched.cuda_random, base.environment, Chunks(request.store)
+        )
         described |= {"included": sorted(request.included), "excluded": sorted(request.excluded)}
         described["actors"] = self._prefetched.actor_mark
         described[changes.CHANGED_AFTER] = changes.changed_after(base, self._entries)

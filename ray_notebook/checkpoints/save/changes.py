@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from ray_notebook.checkpoints.storage.links import Links, differing
 from ray_notebook.checkpoints.storage.manifest import Checkpoint, Entry
+from ray_notebook.host.graphs import reachable
 
 CHANGED_AFTER = "changed_after"
 """The key under which a checkpoint's environment has the result of `changed_after`."""
@@ -28,14 +30,9 @@ def changed_after(base: Checkpoint, entries: Mapping[str, Entry]) -> dict[str, i
 def changed(base: Checkpoint, entries: Mapping[str, Entry]) -> set[str]:
     """Return the entries that are saved with other data than in `base`, which the same kernel has written."""
     # A value is stored in another form once it shares a part with another variable, so such a one is not compared.
-    pairs = {
-        name: (old, new)
+    compared = {
+        name
         for name, old in base.entries.items()
         if (new := entries.get(name)) and new.needs == old.needs and not (old.reason or new.reason or new.is_class)
     }
-    fresh = {name for name, (old, new) in pairs.items() if new.content() != old.content()}
-    found: set[str] = set()
-    while fresh:  # What holds a changed value has changed too.
-        found |= fresh
-        fresh = {name for name, (_, new) in pairs.items() if not fresh.isdisjoint(new.needs)} - found
-    return found
+    return reachable(differing(base.entries, entries), Links(entries).holders, among=compared)

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from ray_notebook.checkpoints.error_text import describe as describe
 from ray_notebook.checkpoints.serializers import refusals
-from ray_notebook.checkpoints.serializers.credentials import redact
 from ray_notebook.checkpoints.storage.chunks import on_disk
 from ray_notebook.checkpoints.storage.manifest import Checkpoint, Entry, older_key
 
@@ -61,12 +61,3 @@ def share_again(entries: dict[str, Entry], fallen_back: Collection[str], base: C
         if now in entries and (now != key or key in fallen_back):
             needs = [own_keys.get(other, other) for other in entries[now].needs]
             entries[now] = replace(entries[now], needs=needs, parts_of=[n for n in entry.parts_of if n in fallen_back])
-
-
-def describe(error: BaseException) -> str:
-    """Return the type of an error and the first line of its message, without credentials."""
-    try:
-        message = redact(str(error).strip().partition("\n")[0][:200])
-    except Exception:
-        message = ""
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__

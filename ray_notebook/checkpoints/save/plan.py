@@ -13,10 +13,11 @@ A save reads some variables, and carries the entries of the others over from the
 5. What is carried over is only presumed unchanged. `background_batches` lists all of it, to be read again later.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ray_notebook.checkpoints.cell_names import EVERYTHING
+from ray_notebook.checkpoints.storage.links import Links, could_name
 from ray_notebook.checkpoints.storage.manifest import Entry
 
 # The processor time that a save spends on variables which the cell is not known to have touched.
@@ -32,46 +33,6 @@ class Batch:
     seconds: float
 
 
-class Links:
-    """Which entries of a checkpoint hold which others."""
-
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
-        self._entries = entries
-        self._holders: dict[str, list[str]] = {}
-        for name, entry in entries.items():
-            for other in entry.needs:
-                self._holders.setdefault(other, []).append(name)
-
-    def holders(self, name: str) -> list[str]:
-        """Return the entries that name the value of `name`, or a part of it."""
-        return self._holders.get(name, [])
-
-    def read_with(self, names: Iterable[str], read: Collection[str] = ()) -> set[str]:
-        """Return these names and all that must be read with them, leaving out what is `read` already."""
-        found: set[str] = set()
-        stack = list(names)
-        while stack:
-            name = stack.pop()
-            if name not in found and name not in read:
-                found.add(name)
-                stack += self._entries[name].needs if name in self._entries else ()
-                stack += [holder for holder in self.holders(name) if name in self._entries[holder].parts_of]
-        return found
-
-    def causes(self, name: str) -> set[str]:
-        """Return the names whose `read_with` holds `name`."""
-        found: set[str] = set()
-        fresh = {name}
-        while fresh := (fresh & self._entries.keys()) - found:
-            found |= fresh
-            fresh = {other for each in fresh for other in (*self.holders(each), *self._entries[each].parts_of)}
-        return found
-
-    def seconds(self, names: Iterable[str]) -> float:
-        """Return the processor time that reading these took last time."""
-        return sum(self._entries[name].seconds for name in names if name in self._entries)
-
-
 def plan_save(
     base: Mapping[str, Entry],
     identities: Mapping[str, int],
@@ -84,7 +45,7 @@ def plan_save(
     `identities` has the `id` of each present variable's value. `named` has the names that cells have used since the
     base was made. `stale` has those to be read for another reason, which says nothing about their functions.
     """
-    reached = _could_name(base, named)
+    reached = could_name(base, named)
     if EVERYTHING in reached:
         return set(identities)
     links = Links(base)
@@ -125,13 +86,3 @@ def background_batches(entries: Mapping[str, Entry]) -> list[Batch]:
         else:
             batches.append(batch)
     return batches
-
-
-def _could_name(base: Mapping[str, Entry], named: Collection[str]) -> set[str]:
-    found: set[str] = set()
-    fresh = set(named)
-    while fresh:
-        found |= fresh
-        entries = [base[name] for name in fresh if name in base]
-        fresh = {other for entry in entries for other in (*entry.reads, *entry.needs)} - found
-    return found

@@ -18,16 +18,18 @@ from typing import Any
 
 from ray_notebook.checkpoints.crash_markers import CrashMarker
 from ray_notebook.checkpoints.devices import loading
+from ray_notebook.checkpoints.error_text import describe
 from ray_notebook.checkpoints.isolation import mappings, process_copy, watchdog
-from ray_notebook.checkpoints.isolation.watchdog import Died, HangDetector, ProgressBoard
+from ray_notebook.checkpoints.isolation.watchdog import Died, ProgressBoard
 from ray_notebook.checkpoints.load import trial
 from ray_notebook.checkpoints.reports import Progress
 from ray_notebook.checkpoints.save import plan
 from ray_notebook.checkpoints.save.builder import CheckpointBuilder, SaveHooks, SaveRequest
-from ray_notebook.checkpoints.save.failures import HUNG, SaveFailure, describe
+from ray_notebook.checkpoints.save.failures import HUNG, SaveFailure
 from ray_notebook.checkpoints.serializers import arrays
 from ray_notebook.checkpoints.serializers.refusals import NoRoom, Refused, Unprepared
 from ray_notebook.checkpoints.storage import store, verdicts
+from ray_notebook.checkpoints.storage.links import Links
 from ray_notebook.checkpoints.storage.manifest import EXCLUDED
 from ray_notebook.host.files import write_json
 from ray_notebook.host.limits import memory_usage
@@ -176,16 +178,8 @@ class _Writer:
     def _attempt(self) -> dict[str, Any] | None:
         """Return the outcome, or None if one value stopped the work. The next attempt leaves that value out."""
         board, request = self._board, self._request
-        board.begin("")
-        detector = HangDetector(board, self._hang_s)
-
-        def check() -> None:
-            self._check_memory()
-            if detector.hangs():
-                raise Died
-
         try:
-            return dict(watchdog.run_in_copy(self._save, check))
+            return dict(watchdog.run_watched(self._save, board, self._hang_s, self._check_memory))
         except (Died, MemoryError) as error:
             if not isinstance(error, Died) or error.returncode == -signal.SIGKILL:
                 # While a cell runs, this copy's own memory is what the kernel needs.
@@ -217,8 +211,7 @@ class _Writer:
 
     def _is_shared_memory(self, regions: list[mappings.SharedRegion], view: memoryview, held: bool) -> bool:
         """A copy does not freeze shared memory. What was read from there counts only if no cell has run since."""
-        address = arrays.buffer_address(view)
-        region = next((region for region in regions if region.start <= address < region.end), None)
+        region = mappings.region_at(arrays.buffer_address(view), regions)
         if region and not (self._same_cell() or (region.is_object_store and held)):
             raise Unprepared("it lies in shared memory, which the next cell may have changed")
         return region is not None
@@ -239,7 +232,7 @@ def _commit(request: SaveRequest, hooks: SaveHooks) -> dict[str, Any]:
         if entry.trial and not entry.reason:
             trials.setdefault(entry.trial, []).append(name)
     found = {key: verdicts.read(request.store, key) for key in trials}
-    links = plan.Links(checkpoint.entries)
+    links = Links(checkpoint.entries)
     return {
         "unsaved": {variable.name: variable.reason for variable in loud if not variable.saved},
         "caveats": {variable.name: variable.caveat for variable in loud if variable.saved},

@@ -100,8 +100,7 @@ class SaveQueue:
     def after_cell(self, cell: Cell, text: str) -> None:
         """Start the save of the state that a cell has left."""
         self.cell = cell
-        self._number += 1
-        store.log_cell(self.folder, self._number, cell)
+        store.log_cell(self.folder, self._number + 1, cell)
         names = cell_names.words(text)
         # The history of outputs holds the values of variables under other names.
         if any(map(cell_names.HISTORY.fullmatch, names - {"_"})):
@@ -117,7 +116,6 @@ class SaveQueue:
     def during_cell(self, cell: Cell, names: set[str], steps: ExtraSteps) -> None:
         """Start a save of a cell that goes on, and wait for it if the cell's work could spoil it or need its memory."""
         self.cell, self._steps = cell, steps
-        self._number += 1
         self._tries.clear()
         retry, self._retry = self._retry, set()
         self._start(names, retry | self._with_finished_refs())
@@ -143,7 +141,6 @@ class SaveQueue:
 
     def save_everything(self, progress: Progress | None) -> None:
         """Start a save that reads every variable, checks the stored files, and tries again whatever has failed."""
-        self._number += 1
         self.suspects.clear()
         self._tries.clear()
         self.prefetcher.fetch_again()
@@ -155,7 +152,6 @@ class SaveQueue:
         names, self._retry = self._retry, set()
         if names:
             self._tries.update(names)
-            self._number += 1
             self._start(set(), read_too=names, progress=progress)
         return bool(names)
 
@@ -166,11 +162,9 @@ class SaveQueue:
         if self.retry():
             return 0
         if names := self._with_finished_refs():
-            self._number += 1
             self._start(set(), read_too=names)
             return 0
         if self._can_copy() and (batch := self._background.take(now)):
-            self._number += 1
             self._start(set(), read_too=batch, background=True)
             return 0
         waits = [self._background.due_in(now) if self._can_copy() else None]
@@ -255,6 +249,7 @@ class SaveQueue:
         thorough: bool = False,
         progress: Progress | None = None,
     ) -> None:
+        self._number += 1
         self.collect()
         if not self.processes:  # After a save that failed or was cancelled, what its cell named is still to be read.
             named = named | self._named.keys()

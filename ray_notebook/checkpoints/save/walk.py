@@ -17,7 +17,7 @@ from typing import Any
 
 from ray_notebook.checkpoints.devices import cupy_memory, jax_memory, tensorflow_memory, torch_memory
 from ray_notebook.checkpoints.devices.memory import Memory
-from ray_notebook.checkpoints.isolation.mappings import SharedRegion, shared_regions
+from ray_notebook.checkpoints.isolation.mappings import SharedRegion, region_at, shared_regions
 from ray_notebook.checkpoints.serializers import arrays, definitions
 from ray_notebook.checkpoints.serializers.flat import is_atom
 from ray_notebook.engine import actors, objects
@@ -182,7 +182,7 @@ class Walker:
                     return
 
     def _look_at_memory(self, address: int, holder: object, parts: Parts) -> SharedRegion | None:
-        region = next((region for region in self._regions() if region.start <= address < region.end), None)
+        region = region_at(address, self._regions())
         if region and region.is_object_store:
             parts.in_store.append(holder)
         elif region and region.writable:

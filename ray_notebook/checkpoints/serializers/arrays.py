@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_notebook.checkpoints import rebuild
+from ray_notebook.checkpoints.libraries.support import Reduced, StoredCall
 from ray_notebook.checkpoints.serializers.refusals import PICKLE_HOOKS, Refused
 
-Reduced = tuple[Any, ...]
 # Turns memory into what `rebuild` accepts as data.
 Store = Callable[[memoryview], object]
 
@@ -131,16 +131,6 @@ def _can_view(array: Any, owner: Any) -> bool:
     return True
 
 
-class StoredCall:
-    """An object that is pickled as a call, and so loads as the result of that call."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> Reduced:
-        return self._reduced
-
-
 class SharesMemory:
     """A marker that loads as whether any frame in its entry shared memory with another.
 
@@ -151,11 +141,15 @@ class SharesMemory:
         self.is_lent = any(block.refs.has_reference() for block in frame._mgr.blocks)
 
 
+def copies_on_write() -> bool:
+    """Say whether a change to one pandas frame never shows in another, even if they lie in the same memory."""
+    pandas = sys.modules["pandas"]
+    return int(pandas.__version__.split(".")[0]) >= 3 or getattr(pandas.options.mode, "copy_on_write", 0) is True
+
+
 def reduce_frame(frame: Any) -> Reduced | None:
     """Reduce a pandas object. Under copy-on-write, one that shared memory must load with memory of its own."""
-    pandas = sys.modules["pandas"]
-    lazy = int(pandas.__version__.split(".")[0]) >= 3 or getattr(pandas.options.mode, "copy_on_write", 0) is True
-    if not lazy or any("__reduce__" in vars(kind) for kind in type(frame).__mro__[:-1]):
+    if not copies_on_write() or any("__reduce__" in vars(kind) for kind in type(frame).__mro__[:-1]):
         return None
     make, arguments, state = frame.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:3]
     return make, arguments, (state, SharesMemory(frame)), None, None, rebuild.fill_frame

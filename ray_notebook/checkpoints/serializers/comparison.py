@@ -45,6 +45,18 @@ _REGISTERED = re.compile("hooks|callbacks|listeners|observers")
 _REDO = "If you need that, run the cell that made it again after a restore."
 
 
+@refusals.or_else(False)
+@refusals.per_class
+def needs_comparing(kind: type) -> bool:
+    """Say whether a trial has to show that instances load as the same thing. The commonest types need none."""
+    package = refusals.package_of(kind)
+    if package in ("builtins", "numpy", "ray", "ray_notebook") or (package == "torch" and "Tensor" in kind.__name__):
+        return False
+    if any(name in support.not_compared for support, name in libraries.supported_bases(kind)):
+        return False
+    return package not in sys.stdlib_module_names and refusals.has_own_pickling(kind)
+
+
 def kind_of(value: object, variables: Mapping[int, str]) -> tuple[object, ...]:
     """Return something that is equal for objects which their type's pickling presumably treats alike."""
     shape = sorted(

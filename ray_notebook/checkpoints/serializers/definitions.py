@@ -11,7 +11,7 @@ import cloudpickle
 
 from ray_notebook.checkpoints import rebuild
 from ray_notebook.checkpoints.cell_names import names_used
-from ray_notebook.checkpoints.serializers.arrays import Reduced
+from ray_notebook.checkpoints.libraries.support import Reduced
 from ray_notebook.engine import objects
 
 _FUNCTION_ATTRIBUTES = (

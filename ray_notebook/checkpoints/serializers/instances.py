@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_notebook.checkpoints import libraries, rebuild
-from ray_notebook.checkpoints.libraries.support import Reducer, with_attributes
+from ray_notebook.checkpoints.libraries.support import Reduced, Reducer, StoredCall, with_attributes
 from ray_notebook.checkpoints.serializers import arrays, definitions, refusals
-from ray_notebook.checkpoints.serializers.arrays import Reduced, StoredCall
 
 _VIEWS = {type({}.keys()): "keys", type({}.values()): "values", type({}.items()): "items"}
 _DICT_ITERATORS: dict[type, tuple[str, bool]] = {
@@ -20,6 +19,7 @@ _DICT_ITERATORS: dict[type, tuple[str, bool]] = {
     for view in _VIEWS.values()
     for start in (iter, reversed)
 }
+_ONE_OWNER = 2  # References to an instance's `__dict__`: its own, and the argument of `getrefcount`.
 _HEAP_TYPE = 1 << 9  # The flag of a class that was made at run time.
 # How many modules were loaded when they were last searched for plain `object()` markers, and those markers by id.
 _markers: list[Any] = [0, {}]
@@ -57,6 +57,28 @@ def reduce_instance(value: Any) -> Reduced | None:
     elif skips_constructor and reduced[0] is kind and issubclass(kind, BaseException):
         reduced = (rebuild.instance, (kind, *reduced[1]), *reduced[2:])
     return with_attributes(reduced, getattr(value, "__dict__", {})) if drops_attributes else reduced
+
+
+def with_shared_attributes(value: Any, reduced: Reduced | None) -> Reduced | None:
+    """Reduce an instance whose `__dict__` something else holds, as after `vars(args)`. Pickle would copy that dict."""
+    if not _is_only_its_attributes(type(value)) or sys.getrefcount(vars(value)) <= _ONE_OWNER:
+        return None
+    make, arguments, state, items, pairs = (*(reduced or value.__reduce_ex__(5)), None, None, None)[:5]
+    if state is not None and state is not vars(value):
+        return None
+    return make, arguments, {"__dict__": vars(value)}, items, pairs, rebuild.set_attributes
+
+
+@refusals.or_else(False)
+@refusals.per_class
+def _is_only_its_attributes(kind: type) -> bool:
+    """Say whether an instance is pickled with its whole `__dict__`, and can be given another."""
+    hooks = ["__reduce__", "__reduce_ex__", "__getstate__", "__setattr__", "__getattribute__"]
+    hooks += [] if kind.__module__ == "__main__" else ["__setstate__"]
+    bases = [base for base in kind.__mro__ if base not in (object, list, dict)]
+    if any(hook in vars(base) for base in bases for hook in hooks) or kind in copyreg.dispatch_table:
+        return False
+    return any("__dict__" in vars(base) for base in bases) and all(base.__module__ != "builtins" for base in bases)
 
 
 def _is_importable_class_method(method: Any) -> bool:

@@ -1,14 +1,9 @@
 """Pickling one variable so that it can share objects with the variables pickled before it."""
 
-import copyreg
-import datetime
-import decimal
 import enum
 import importlib
 import marshal
-import pathlib
 import pickle
-import re
 import sys
 import types
 import weakref
@@ -19,13 +14,15 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from ray_notebook.checkpoints import cell_names, libraries, rebuild
+from ray_notebook.checkpoints import cell_names, libraries
 from ray_notebook.checkpoints.caveats import NO_HISTORY
-from ray_notebook.checkpoints.libraries.support import Caveat, Later, with_attributes
-from ray_notebook.checkpoints.save.failures import describe
+from ray_notebook.checkpoints.error_text import describe
+from ray_notebook.checkpoints.libraries.support import Caveat, Later, Reduced, StoredCall, with_attributes
 from ray_notebook.checkpoints.serializers import arrays, comparison, definitions, flat, instances, refusals, source_text
 from ray_notebook.checkpoints.serializers.credentials import holds_credential
 from ray_notebook.checkpoints.serializers.flat import ATOMS
+from ray_notebook.checkpoints.serializers.identity import LONG_TEXT, is_imported_module
+from ray_notebook.checkpoints.serializers.identity import has_identity as has_identity
 from ray_notebook.checkpoints.serializers.omissions import Replacement
 from ray_notebook.checkpoints.serializers.refusals import Refused, Unprepared
 from ray_notebook.checkpoints.storage.chunks import Blob, BlobWriter, Chunks
@@ -33,34 +30,12 @@ from ray_notebook.checkpoints.storage.manifest import Entry
 from ray_notebook.engine import actors, objects
 
 _OUT_OF_BAND_BYTES = 64 << 10
-# Shorter strings are shared by chance as often as on purpose.
-_LONG_TEXT = 256
 # Settings are small and near the top of a value. Searching whole data sets would only find false alarms.
 _SEARCHED_CONTAINERS = 300
 _SEARCHED_ITEMS = 500
-_VALUE_TYPES = (
-    *(
-        types.ModuleType,
-        types.CodeType,
-        types.BuiltinFunctionType,
-        types.MappingProxyType,
-        range,
-        slice,
-        re.Pattern,
-        decimal.Decimal,
-    ),
-    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, pathlib.PurePath),
-)
 _LISTS_OF_AN_ENTRY = ("needs", "parts_of", "actors", "placement_groups", "modules", "reads")
-_FRAMES = ("DataFrame", "Series")
-_VALUE_PACKAGES = sys.stdlib_module_names | {"dateutil", "numpy", "pandas", "pyarrow", "pytz", "torch"}
-_LIBRARY_VALUE_TYPES = {
-    *("dtype", "generic", "ufunc", "ExtensionDtype", "DataType", "NAType", "NaTType", "BaseOffset", "device"),
-    *("_FIELD_BASE", "_MISSING_TYPE", "_HAS_DEFAULT_FACTORY_CLASS", "_Final", "GenericAlias", "UnionType"),
-}
 
 
-_ONE_OWNER = 2  # References to an instance's `__dict__`: its own, and the argument of `getrefcount`.
 _INSTANCES_LOOKED_AT = 10  # For each type in a value.
 _MAX_SAMPLES = 100
 _SEPARATE_ATTRIBUTES = (
@@ -84,7 +59,7 @@ class PicklingContext:
     on_foreign: Callable[[], None]
     lenders: Callable[[], list[Any]]
     # It is given a value, `_store` and `_store_blob`, and returns None unless the value is on a GPU.
-    reduce_on_device: Callable[[Any, Any, Any], arrays.Reduced | None] = lambda value, store, store_blob: None
+    reduce_on_device: Callable[[Any, Any, Any], Reduced | None] = lambda value, store, store_blob: None
     finalized: set[int] = field(default_factory=refusals.finalized_ids)
     # By id: the entry that holds an object, its place in that entry's exports, and the object, kept alive.
     shared: dict[int, tuple[str, int, object]] = field(default_factory=dict)
@@ -117,7 +92,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._searches_left = 0 if context.secrets is None else _SEARCHED_CONTAINERS
         self._samples: dict[object, tuple[object, bytes]] = {}
         self._instances_seen: dict[int, int] = {}
-        self._later: list[arrays.StoredCall] = []
+        self._later: list[StoredCall] = []
         self._last_kind: type = object  # The type that was being pickled, should that fail.
         self._caveats: dict[str, None] = {}
         self._sets: dict[str, set[str]] = {key: set() for key in _LISTS_OF_AN_ENTRY}
@@ -172,7 +147,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: Any) -> object:
         """Return what to store in place of `value`, or None to have it pickled here."""
         kind = type(value)
-        if kind in ATOMS and (kind not in (str, bytes) or len(value) < _LONG_TEXT):
+        if kind in ATOMS and (kind not in (str, bytes) or len(value) < LONG_TEXT):
             return None
         key = id(value)
         if key in self._shared:
@@ -207,7 +182,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is _PutBack:
             return "put back", value.holder, value.contents
         if kind is Later:
-            self._later.append(arrays.StoredCall(value.function, *value.arguments))
+            self._later.append(value.call)
             return "later"
         if kind is Caveat:
             self._caveats[value.text] = None
@@ -238,7 +213,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if vars(value) is self._context.namespace:
                 self._sets["reads"].add(cell_names.EVERYTHING)
             return NotImplemented
-        if _is_imported_module(value):  # Its own pickling, such as that of `transformers`, may make a second one.
+        if is_imported_module(value):  # Its own pickling, such as that of `transformers`, may make a second one.
             self._sets["modules"].add(value.__name__)
             return importlib.import_module, (value.__name__,)
         self._last_kind = kind
@@ -262,15 +237,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if on_device := self._context.reduce_on_device(value, self._store, self._store_blob):
             self.entry.prepared = True
             return on_device
-        if _needs_comparing(kind):
+        if comparison.needs_comparing(kind):
             self._take_sample(value)
         reduced = self._reduce_data(value) or definitions.reduce_wrapper(value) or instances.reduce_instance(value)
         if kind.__dictoffset__ and (sharing := self._keep_attributes_shared(value, reduced)):
             return sharing
         return reduced or NotImplemented
 
-    def _keep_attributes_shared(self, value: object, reduced: arrays.Reduced | None) -> arrays.Reduced | None:
-        sharing = _with_shared_attributes(value, reduced)
+    def _keep_attributes_shared(self, value: object, reduced: Reduced | None) -> Reduced | None:
+        sharing = instances.with_shared_attributes(value, reduced)
         if sharing is None and (name := self._context.variables.get(_id_of_attributes(value))):
             self._caveats[_SEPARATE_ATTRIBUTES.format(name=name)] = None
         return sharing
@@ -298,7 +273,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.entry.class_marks[definitions.identify_class(definition)] = mark
         return definitions.with_overrides(definition, super().reducer_override(definition))
 
-    def _reduce_data(self, value: Any) -> arrays.Reduced | None:
+    def _reduce_data(self, value: Any) -> Reduced | None:
         kind, storages = type(value), self._context.storages
         numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
         if numpy and kind in (numpy.ndarray, numpy.memmap):
@@ -308,7 +283,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if pandas and issubclass(kind, pandas.DataFrame | pandas.Series):
             public = {name: part for name, part in vars(value).items() if not name.startswith("_")}
             return with_attributes(arrays.reduce_frame(value) or value.__reduce_ex__(5), public)
-        if kind.__name__ in _FRAMES and kind.__module__.startswith("polars."):
+        if kind.__name__ in ("DataFrame", "Series") and kind.__module__.startswith("polars."):
             return arrays.reduce_polars(value, self._store)
         if torch and issubclass(kind, torch.Tensor):
             if not value.is_leaf:
@@ -319,11 +294,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def _store(self, view: memoryview) -> object:
-        if len(view) < _OUT_OF_BAND_BYTES or self.first:
-            data: object = b"" if self.first else bytes(view)
-        else:
-            self.entry.buffers.append(self._context.chunks.put_buffer(view))
-            data = _Stored(len(self.entry.buffers) - 1)
+        is_small = len(view) < _OUT_OF_BAND_BYTES and not self.first
+        data = bytes(view) if is_small else self._store_blob(lambda chunks: chunks.put_buffer(view))
         self.entry.prepared |= self._context.is_shared_memory(view)
         return data
 
@@ -348,12 +320,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.entry.buffers.append(blob)
                 self._held.append(container)  # As the pickler's memo holds every other object.
                 shape = getattr(container, "shape", ())
-                self._flats[id(container)] = (
-                    "flat",
-                    len(self.entry.buffers) - 1,
-                    type(container).__name__,
-                    *shape,
-                )
+                self._flats[id(container)] = "flat", len(self.entry.buffers) - 1, type(container).__name__, *shape
         return self._flats[id(container)]
 
     def _ref_or_actor(self, value: Any) -> object:
@@ -400,40 +367,6 @@ def _id_of_attributes(value: object) -> int:
     return 0 if attributes is value else id(attributes)
 
 
-def _with_shared_attributes(value: Any, reduced: arrays.Reduced | None) -> arrays.Reduced | None:
-    """Reduce an instance whose `__dict__` something else holds, as after `vars(args)`. Pickle would copy that dict."""
-    if not _is_only_its_attributes(type(value)) or sys.getrefcount(vars(value)) <= _ONE_OWNER:
-        return None
-    make, arguments, state, items, pairs = (*(reduced or value.__reduce_ex__(5)), None, None, None)[:5]
-    if state is not None and state is not vars(value):
-        return None
-    return make, arguments, {"__dict__": vars(value)}, items, pairs, rebuild.set_attributes
-
-
-@refusals.or_else(False)
-@refusals.per_class
-def _is_only_its_attributes(kind: type) -> bool:
-    """Say whether an instance is pickled with its whole `__dict__`, and can be given another."""
-    hooks = ["__reduce__", "__reduce_ex__", "__getstate__", "__setattr__", "__getattribute__"]
-    hooks += [] if kind.__module__ == "__main__" else ["__setstate__"]
-    bases = [base for base in kind.__mro__ if base not in (object, list, dict)]
-    if any(hook in vars(base) for base in bases for hook in hooks) or kind in copyreg.dispatch_table:
-        return False
-    return any("__dict__" in vars(base) for base in bases) and all(base.__module__ != "builtins" for base in bases)
-
-
-@refusals.or_else(False)
-@refusals.per_class
-def _needs_comparing(kind: type) -> bool:
-    """Say whether a trial has to show that instances load as the same thing. The commonest types need none."""
-    package = refusals.package_of(kind)
-    if package in ("builtins", "numpy", "ray", "ray_notebook") or (package == "torch" and "Tensor" in kind.__name__):
-        return False
-    if any(name in support.not_compared for support, name in libraries.supported_bases(kind)):
-        return False
-    return package not in sys.stdlib_module_names and refusals.has_own_pickling(kind)
-
-
 @dataclass(frozen=True)
 class _PutBack:
     """The attributes of a class, or the contents of a container, which it is given again once its entry has loaded."""
@@ -447,56 +380,6 @@ class _Stored:
     """The position of a buffer among the entry's buffers."""
 
     index: int
-
-
-@refusals.or_else(True)
-def has_identity(value: Any) -> bool:
-    """Say whether it matters that two variables get this same object back, and not two equal ones."""
-    return _has_identity(value)
-
-
-def _has_identity(value: Any) -> bool:
-    kind = type(value)
-    if flat.is_atom(value):
-        return kind in (str, bytes) and len(value) >= _LONG_TEXT
-    if kind is list and (pandas := sys.modules.get("pandas")):
-        # Every frame's pickle holds one of these lists, which would tie all frames together.
-        return not any(value is getattr(getattr(pandas, name, None), "_metadata", None) for name in _FRAMES)
-    if issubclass(kind, types.ModuleType):
-        return not _is_imported_module(value)  # Then it is saved with its contents.
-    if definitions.global_generator(value):  # It is stored by name.
-        return False
-    if kind in (tuple, frozenset):
-        return len(value) > 16 or any(map(_has_identity, value))
-    if issubclass(kind, type) or kind is types.FunctionType:
-        return not definitions.is_importable(value) and getattr(value, "__module__", "") != "builtins"
-    if issubclass(kind, enum.Enum):
-        return not definitions.is_importable(kind)
-    return not (_is_value(value) or objects.is_ref(value) or actors.is_handle(value))
-
-
-def _is_imported_module(value: object) -> bool:
-    if not issubclass(type(value), types.ModuleType):
-        return False
-    imported = sys.modules.get(object.__getattribute__(value, "__dict__").get("__name__"))
-    # A lazy module, such as `transformers`, may have put a second one of its class in its own place.
-    return imported is value or type(imported) is type(value) is not types.ModuleType
-
-
-def _is_value(value: object) -> bool:
-    kind = type(value)
-    if _is_library_value(kind):
-        return True
-    if str(kind.__module__).partition(".")[0] not in _VALUE_PACKAGES:
-        return refusals.is_cython_function(kind)
-    return issubclass(kind, _VALUE_TYPES) or (
-        kind.__name__ not in ("void", "record") and any(base.__name__ in _LIBRARY_VALUE_TYPES for base in kind.__mro__)
-    )
-
-
-@refusals.per_class
-def _is_library_value(kind: type) -> bool:
-    return any(name in support.values for support, name in libraries.supported_bases(kind))
 
 
 def _reference_counts(parts: list[Any]) -> list[int]:

@@ -1,18 +1,16 @@
 """Keeping the source of what cells define, for tracebacks, `inspect.getsource` and compilers that read it."""
 
-import ast
 import functools
 import linecache
 import os
-import warnings
 from collections.abc import Collection
 from types import CodeType
 
 import cloudpickle
 import xxhash
 
-from ray_notebook.checkpoints import rebuild
-from ray_notebook.checkpoints.serializers.arrays import Reduced
+from ray_notebook.checkpoints import cell_names, rebuild
+from ray_notebook.checkpoints.libraries.support import Reduced
 from ray_notebook.checkpoints.serializers.credentials import redact
 
 
@@ -40,12 +38,7 @@ def _statement(cell: str, line: int) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=16)
 def _spans(cell: str) -> list[tuple[int, int]]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(cell).body
-    except (SyntaxError, ValueError, RecursionError):
-        return []
     return [
         (min(node.lineno for node in (each, *getattr(each, "decorator_list", ()))), each.end_lineno or 0)
-        for each in statements
+        for each in cell_names.parse(cell).body
     ]

@@ -4,9 +4,9 @@ import ast
 import functools
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 
+from ray_notebook.checkpoints import cell_names
 from ray_notebook.host.shell import current_shell
 
 # An environment variable, and the value that a cell writes out for it. None stands for a deletion.
@@ -57,12 +57,7 @@ def literals_in(python: str) -> Iterator[Literal]:
     """Yield each environment variable that this code sets to a literal, or deletes."""
     if not _ABOUT_VARIABLES.search(python):
         return
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(python)
-    except (SyntaxError, ValueError, RecursionError):
-        return
-    for node in ast.walk(tree):
+    for node in ast.walk(cell_names.parse(python)):
         match node:
             case ast.Assign(targets, value):
                 for target in targets:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ray_notebook.checkpoints.settings import cell_texts, encoding, variables
+from ray_notebook.checkpoints.settings import cell_texts, encoding, environ
 from ray_notebook.checkpoints.settings.group import Group
 from ray_notebook.checkpoints.settings.table import GROUPS
 from ray_notebook.host.suppressed import logged
@@ -40,7 +40,7 @@ def describe(earlier: Mapping[str, Any], *, read_libraries: bool = True) -> dict
                 values = changed(group) | waiting.get(name, {})
         if values:
             groups[name] = values
-    stored, withheld = variables.read()
+    stored, withheld = environ.read()
     names = sorted([*withheld, *(name for name, value in stored.items() if value is not None)])
     return {"settings": groups, "variables": stored, "variable_names": names}
 

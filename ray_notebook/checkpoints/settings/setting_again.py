@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_notebook.checkpoints.serializers.credentials import redact
-from ray_notebook.checkpoints.settings import cell_texts, encoding, reading, variables
+from ray_notebook.checkpoints.error_text import message_of
+from ray_notebook.checkpoints.settings import cell_texts, encoding, environ, reading
 from ray_notebook.checkpoints.settings.group import Group
 from ray_notebook.checkpoints.settings.reading import Encoded, listed, title
 from ray_notebook.checkpoints.settings.table import GROUPS
@@ -76,7 +76,7 @@ def restoring(environment: Mapping[str, Any], *, quiet: bool = False, keep_named
         _outcome.is_open = False
         failures, told = _outcome.failures, _take_notes()
     withheld = [name for name in environment.get("variable_names", ()) if name not in environment.get("variables", ())]
-    if missing := variables.missing(withheld):
+    if missing := environ.missing(withheld):
         told.append(
             f"Not set again in the environment, because credentials and computed values are never stored: "
             f"{listed(missing)}. Run the code that set {'it' if len(missing) == 1 else 'them'} again."
@@ -85,10 +85,10 @@ def restoring(environment: Mapping[str, Any], *, quiet: bool = False, keep_named
 
 
 def _set_variables(stored: Mapping[str, str | None]) -> None:
-    changed, left = variables.set_again(stored)
+    changed, left = environ.set_again(stored)
     _outcome.variables += changed
     _outcome.left += left
-    _outcome.too_late |= variables.read_too_early(changed)
+    _outcome.too_late |= environ.read_too_early(changed)
 
 
 def _not_own(
@@ -163,9 +163,7 @@ def _write_waiting(group: Group, imported: str, _: object) -> None:
                 written.append(key)
             except (Exception, SystemExit) as error:
                 log_error(_log, f"setting the settings of {group.name}", error)
-                _fail(
-                    group, key, redact(str(error).strip().partition("\n")[0][:200].rstrip(".")) or type(error).__name__
-                )
+                _fail(group, key, message_of(error))
         with logged(_log, f"reading the settings of {group.name}"):
             now = group.read(module) if written else {}
             reading.restored[group.name] |= {key: encoding.encode(key, now[key]) for key in written if key in now}

@@ -57,7 +57,7 @@ def write(
         raise RayNotebookError(f"{file} exists and is not an export, so it was left alone. Give a new file's name.")
     names = sorted(checkpoint.files())
     total, done = blob_size(names), 0
-    members = {_CHECKPOINT: _encoded(checkpoint), **records}
+    members = {_CHECKPOINT: manifest.encode(replace(checkpoint, number=_ONLY_CHECKPOINT.number)), **records}
     checksums = {name: xxhash.xxh3_128_hexdigest(data) for name, data in members.items()}
     _require_room(file.parent, total, "Make room there, choose another place, or leave variables out with exclude.")
     descriptor, draft = tempfile.mkstemp(prefix=".ray-notebook-export.", dir=file.parent)
@@ -117,14 +117,6 @@ def unpack(file: Path, store: Path, records: Collection[str], progress: Progress
             places = ref_values.read_table(entry, chunks).values()
             _require_inside(file, on_disk(chunk for place in places for chunk in ref_values.chunks_of(place)) - names)
     return checkpoint, about
-
-
-def _encoded(checkpoint: Checkpoint) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = _ONLY_CHECKPOINT.path(Path(folder))
-        path.parent.mkdir()
-        manifest.write(Path(folder), replace(checkpoint, number=_ONLY_CHECKPOINT.number), changed=True)
-        return path.read_bytes()
 
 
 def _format_of(file: Path) -> int | None:

@@ -20,8 +20,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ray_notebook.checkpoints.reports import Cell
-from ray_notebook.checkpoints.storage import comparing, manifest, store
+from ray_notebook.checkpoints.storage import manifest, store
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged, blob_size
+from ray_notebook.checkpoints.storage.links import Links, differing
 from ray_notebook.checkpoints.storage.manifest import Checkpoint, CheckpointFile
 from ray_notebook.host.files import file_lock, write_atomic
 from ray_notebook.host.records import NewerFormatError, check_format, read_record, write_record
@@ -163,8 +164,7 @@ class History:
             if item.number == checkpoint.number:
                 target = _path(self.folder, item.number)
                 store.share_file(item.path(self._run), target)
-                with open(store.open_private(self.folder / _LOG, os.O_APPEND), "ab") as file:
-                    file.write(_line(_step(before, checkpoint), earlier - files))
+                store.append(self.folder / _LOG, _line(_step(before, checkpoint), earlier - files))
                 totals.stored += target.stat().st_size
                 totals.newest, self._newest = checkpoint.number, checkpoint
 
@@ -243,7 +243,7 @@ class History:
 def _step(before: Checkpoint | None, checkpoint: Checkpoint) -> Step:
     old = before.entries if before else {}
     names = set(checkpoint.names())
-    changed = comparing.with_holders(checkpoint.entries, comparing.differing(old, checkpoint.entries)) & names
+    changed = Links(checkpoint.entries).with_holders(differing(old, checkpoint.entries)) & names
     removed = set(before.names()) - names if before else ()
     return Step(checkpoint.number, checkpoint.cell, sorted(changed), sorted(removed))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ray_notebook.checkpoints.storage import cell_history, manifest, retention, store
 from ray_notebook.checkpoints.storage.chunks import blob_size
+from ray_notebook.checkpoints.storage.links import differing
 from ray_notebook.checkpoints.storage.manifest import Checkpoint
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.suppressed import logged
@@ -31,8 +32,7 @@ def commit(
 
     `grew` says that `checkpoint` has brought new chunks. A fault in the history never fails the save.
     """
-    before = {name: base.entries[name].content() for name in base.names()}
-    changed = before != {name: checkpoint.entries[name].content() for name in checkpoint.names()}
+    changed = not differing(base.entries, checkpoint.entries).isdisjoint((*base.names(), *checkpoint.names()))
     if root:
         make_room(root, 0)
     manifest.write(folder, checkpoint, changed=changed)

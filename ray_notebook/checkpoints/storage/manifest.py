@@ -200,13 +200,17 @@ def variable_of(key: str) -> str:
 
 def write(store: Path, checkpoint: Checkpoint, *, whole: bool = True, changed: bool) -> None:
     """Commit a checkpoint whose chunks are all on disk."""
+    write_atomic(CheckpointFile(checkpoint.number, whole, changed).path(store), encode(checkpoint))
+
+
+def encode(checkpoint: Checkpoint) -> bytes:
+    """Return the content of a checkpoint's file."""
     entries = {
         name: {key: value for key, value in vars(entry).items() if value or key == "type"}
         for name, entry in checkpoint.entries.items()
     }
     body = json.dumps({**vars(checkpoint), "cell": vars(checkpoint.cell), "entries": entries}).encode()
-    header = f"ray-notebook checkpoint {FORMAT} {xxhash.xxh3_128_hexdigest(body)}\n"
-    write_atomic(CheckpointFile(checkpoint.number, whole, changed).path(store), header.encode() + body)
+    return f"ray-notebook checkpoint {FORMAT} {xxhash.xxh3_128_hexdigest(body)}\n".encode() + body
 
 
 def listing(store: Path) -> list[CheckpointFile]:

@@ -13,6 +13,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from ray_notebook.checkpoints.storage.chunks import Chunks, on_disk
+from ray_notebook.checkpoints.storage.links import needs_first
 from ray_notebook.checkpoints.storage.manifest import Entry
 
 RefTable = dict[str, Any]
@@ -40,16 +41,7 @@ def chunks_of(place: Any) -> list[str]:
 
 def inputs_first(table: RefTable, refs: Iterable[str], done: Container[str] = ()) -> list[str]:
     """Return these refs and all that they need, each after its inputs, without those that are `done`."""
-    order: dict[str, None] = {}
-    opened: set[str] = set()
-    stack = [ref for ref in refs if ref not in done][::-1]
-    while stack:
-        if stack[-1] in opened:
-            order[stack.pop()] = None
-        else:
-            opened.add(stack[-1])
-            stack += [ref for ref in inputs_of(table[stack[-1]])[::-1] if ref not in opened and ref not in done]
-    return list(order)
+    return needs_first([*refs][::-1], lambda ref: inputs_of(table[ref])[::-1], done)
 
 
 class RefTableWriter:

@@ -66,6 +66,12 @@ def open_private(path: Path, flags: int = 0) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC | flags, 0o600)
 
 
+def append(path: Path, line: bytes) -> None:
+    """Add a line to a file that only its owner can read."""
+    with open(open_private(path, os.O_APPEND), "ab") as file:
+        file.write(line)
+
+
 def share_file(source: Path, target: Path) -> bool:
     """Make `target` a hard link to `source` and return True. Where there are none, as on Google Drive, copy it."""
     if target.exists() and source.samefile(target):
@@ -128,11 +134,8 @@ def erase(store: Path) -> None:
 
 def log_cell(store: Path, number: int, cell: Cell) -> None:
     """Note that a cell finished, so that a restore can name it if its save is lost."""
-    with (
-        logged(_log, "noting a finished cell", OSError),
-        open(open_private(store / _CELL_LOG, os.O_APPEND), "ab") as file,
-    ):
-        file.write(_cell_line(number, cell))
+    with logged(_log, "noting a finished cell", OSError):
+        append(store / _CELL_LOG, _cell_line(number, cell))
 
 
 def change_logged_cells(store: Path, change: Callable[[Cell], Cell]) -> None:
@@ -166,7 +169,5 @@ def _parse_cells(text: str) -> list[tuple[int, Cell]]:
 
 def last_number(store: Path) -> int:
     """Return the highest number that a cell or a checkpoint has had."""
-    with contextlib.suppress(ValueError, TypeError, LookupError):
-        last = int(json.loads(tail(store / _CELL_LOG, lines=1))[0])
-        return max([last, *(item.number for item in manifest.listing(store))])
-    return max((item.number for item in manifest.listing(store)), default=0)
+    logged_cells = _parse_cells(tail(store / _CELL_LOG, lines=1))
+    return max([0, *(number for number, _ in logged_cells), *(item.number for item in manifest.listing(store))])

@@ -5,7 +5,7 @@ import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
 from ray_notebook.checkpoints.serializers import credentials
-from ray_notebook.checkpoints.settings import cell_texts, encoding, variables
+from ray_notebook.checkpoints.settings import cell_texts, encoding, environ
 
 
 def literals(cell):
@@ -98,9 +98,9 @@ def test_the_usual_names_of_passwords_are_known(name):
 def test_a_variable_that_tune_or_rllib_sets_is_the_users_only_if_a_cell_names_it(name, monkeypatch):
     monkeypatch.setenv(name, "set by a library")
     monkeypatch.setattr(cell_texts, "texts", lambda: ["tuner.fit()"])
-    assert name not in variables.read()[1]
+    assert name not in environ.read()[1]
     monkeypatch.setattr(cell_texts, "texts", lambda: [f"os.environ['{name}'] = chosen"])
-    assert name in variables.read()[1]
+    assert name in environ.read()[1]
 
 
 def test_an_environment_variable_is_judged_more_strictly_than_a_variable():
