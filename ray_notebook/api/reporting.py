@@ -57,6 +57,9 @@ class Reporter:
         self.end_progress()
         print(text, flush=True)
 
+    def prepare(self) -> None:
+        """Get ready to show results. A start calls this when it has nothing to do but wait for Ray."""
+
     def recovered(self, recovery: "Recovery") -> None:
         """Show how the last kernel ended, and what was restored."""
         self.say(recovery.text())

@@ -1,5 +1,6 @@
 """Runs a click command as a magic."""
 
+import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,11 @@ class KernelFront(Front):
         self.shell = shell
         self.cell = cell
         """The body of a cell magic."""
+
+    def prepare(self) -> None:
+        """Import the code that draws the cards."""
+        for name in ("live", "recovery_card"):
+            importlib.import_module(f"ray_notebook.ipython.{name}")
 
     def recovered(self, recovery: "Recovery") -> None:
         """Show the report on the last kernel as a card."""
