@@ -576,12 +576,11 @@ TABLE: tuple[Use, ...] = (
             "_process_trial_result(trial,result) _process_trial_save(trial,checkpoint_value) "
             "_process_trial_failure(trial,exception) _wrapped _max_pending_trials _placeholder_resolvers "
             "_scheduler_alg _search_alg _checkpoint_manager _trial_to_actor _actor_manager _actor_cache "
-            "_staged_trials _running_trials _pending_trials _storage _stopper _callbacks",
+            "_staged_trials _running_trials _pending_trials _storage",
             "ray.tune.execution.experiment_state:_ExperimentCheckpointManager": "_storage "
             "_sync_every_n_trial_checkpoints",
             "ray.air.execution._internal.actor_manager:RayActorManager": "num_pending_actors num_live_actors cleanup",
             "ray.tune.utils.object_cache:_ObjectCache": "num_cached_objects increase_max decrease_max",
-            "ray.tune.callback": "CallbackList._callbacks",
             "ray.train._internal.session": "_TrainingResult(checkpoint,metrics)",
             "ray.train._internal.storage:StorageContext": "experiment_driver_staging_path experiment_fs_path syncer "
             "trial_fs_path trial_dir_name experiment_dir_name storage_filesystem current_checkpoint_index",

@@ -151,19 +151,9 @@ class HookedController(TuneController):  # type: ignore[misc]
         return str(self._storage.experiment_driver_staging_path)
 
     @property
-    def stopper(self) -> Any:
-        """Return the experiment's stopper."""
-        return self._stopper
-
-    @property
     def for_scheduler(self) -> Any:
         """Return the restricted view of the controller that Tune passes to schedulers."""
         return self._wrapped()
-
-    @property
-    def callbacks(self) -> list[Any]:
-        """Return the experiment's callbacks, including those that Tune has added."""
-        return list(self._callbacks._callbacks)
 
     def count_trials(self) -> tuple[int, int, int]:
         """Return how many trials run, how many are pending, and how many of those only wait for an actor to change."""
