@@ -91,7 +91,7 @@ class Guard:
                 self._shut_channel()
 
     def _divert_when_raylet_ends(self) -> None:
-        """The supervisor ends a raylet that still runs after some seconds, even if this process has not left by then."""
+        """The supervisor ends a raylet that still runs after some seconds, even if this process has not left."""
         if self._raylet and self._store and wait_for_exit(self._raylet, _TEARDOWN_S):
             self._store.divert()
 
