@@ -17,7 +17,7 @@ from ray_notebook.monitor.history import Recorder
 from ray_notebook.monitor.observation import Observation
 from ray_notebook.monitor.pacing import interval_for
 from ray_notebook.monitor.row_order import to_end_first
-from ray_notebook.monitor.snapshot import Snapshot, Tasks
+from ray_notebook.monitor.snapshot import Snapshot, TaskGroup, Tasks
 from ray_notebook.supervisor.actions import Actions
 from ray_notebook.supervisor.machine import Machine
 from ray_notebook.supervisor.task_counter import TaskCounter
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 _INTERVAL_S = 1.0
 _IDLE_INTERVAL_S = 2.0
-_SHARE_OF_A_CORE = 0.015
+_SHARE_OF_A_CORE = 0.012
 _VIEWER_TIMEOUT_S = 5
 _FIRST_SAMPLE_S = 3
 _OBSERVATION_KEEPS_S = 10
@@ -50,6 +50,8 @@ class _RayInstance:
         self.observation = Observation()
         self.observed_at = time.monotonic()
         self.sample: Snapshot | None = None
+        self.sampled_groups: tuple[TaskGroup, ...] = ()
+        """The counts by name that the last sample was made from."""
         self.idle = False
 
 
@@ -159,7 +161,9 @@ class SnapshotSampler:
             return _INTERVAL_S
         instance = self._instance = self._instance or _RayInstance(facts, self._ask_head)
         viewed = time.monotonic() - self._viewed_at < _VIEWER_TIMEOUT_S
-        notices = self._observe(instance) if _may_have_changed(instance) else ()
+        if not _may_have_changed(instance):
+            return _INTERVAL_S
+        notices = self._observe(instance)
         observation = replace(instance.observation, requests=instance.counter.name(instance.observation.requests))
         snapshot = instance.machine.measure(replace(facts.base, sampled_at=time.time(), notices=notices))
         snapshot = with_ray(snapshot, observation, _tasks(instance, snapshot))
@@ -200,8 +204,10 @@ class SnapshotSampler:
 
 
 def _may_have_changed(instance: _RayInstance) -> bool:
-    """Return whether to ask Ray again. That is most of a sample's cost, so an idle Ray is asked less often."""
+    """Return whether to take a sample. An idle Ray gets one half as often, unless there is a sign of work."""
     if not instance.idle or time.monotonic() - instance.observed_at > (_INTERVAL_S + _IDLE_INTERVAL_S) / 2:
+        return True
+    if instance.counter.latest and instance.counter.latest[1].groups != instance.sampled_groups:
         return True
     before = instance.machine.workers
     instance.machine.read_titles()
@@ -213,6 +219,7 @@ def _tasks(instance: _RayInstance, snapshot: Snapshot) -> Tasks:
     if instance.counter.latest is None:
         return Tasks(running)
     counted_at, counts = instance.counter.latest
+    instance.sampled_groups = counts.groups
     age_s = round(time.monotonic() - counted_at, 1)
     # Process titles show only the tasks on this machine.
     remote = snapshot.external or sum(node.alive for node in instance.observation.nodes) > 1
