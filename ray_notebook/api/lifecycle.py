@@ -4,14 +4,13 @@ import atexit
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ray_notebook.api import clusters, preflight, session
 from ray_notebook.api.clusters import Status
 from ray_notebook.api.reporting import Reporter
-from ray_notebook.batch import cancel_leftovers
 from ray_notebook.cluster import control, environment, launch, options, records
 from ray_notebook.cluster.options import StartOptions
 from ray_notebook.cluster.records import ClusterRecord
@@ -134,6 +133,8 @@ def restart_cluster(record: ClusterRecord) -> None:
 
 def stop_cluster(record: ClusterRecord, force: bool) -> str:
     """Stop a cluster, and return a line that says what was done. Without `force`, refuse if others use it."""
+    from ray_notebook.batch import cancel_leftovers
+
     if not record.is_local:
         return _forget_remote(record, force)
     users = [] if force else _other_users(record)
@@ -189,11 +190,13 @@ def _start_and_attach(record: ClusterRecord, request: _StartRequest) -> ClusterR
     own, chosen, reporter = session.of_this_process(), request.chosen, request.reporter
     own.start(record)
     own.options |= {name: request.asked[name] for name in _SAVING_OPTIONS if name in request.asked}
-    own.configure_saving(chosen)
     with _explained(record, reporter), _recovering(own, chosen, reporter):
-        record, created = _ensure_supervisor(record, request)
-        if created and platform.is_batch_run():
-            atexit.register(_stop_at_exit, record, os.getpid())
+        try:
+            record, created = _ensure_supervisor(record, request, session.import_saving)
+            if created and platform.is_batch_run():
+                atexit.register(_stop_at_exit, record, os.getpid())
+        finally:  # Variables are saved even if Ray fails.
+            own.configure_saving(chosen)
         _import_ray(record, request, created)
         request = replace(request, old_head=request.old_head or own.lost_head())
         record = _wait_until_running(record, request)
@@ -202,12 +205,14 @@ def _start_and_attach(record: ClusterRecord, request: _StartRequest) -> ClusterR
     return record
 
 
-def _ensure_supervisor(record: ClusterRecord, request: _StartRequest) -> tuple[ClusterRecord, bool]:
+def _ensure_supervisor(
+    record: ClusterRecord, request: _StartRequest, meanwhile: Callable[[], object] = lambda: None
+) -> tuple[ClusterRecord, bool]:
     """Return the record of the supervised cluster, and whether this call created the cluster."""
     safe_import.require_real_ray()
     if not record.is_supervised():
         preflight.check(request.for_record)
-    return launch.ensure_supervisor(record, request.for_record, _environment(), request.chosen.start_timeout)
+    return launch.ensure_supervisor(record, request.for_record, _environment(), request.chosen.start_timeout, meanwhile)
 
 
 def _import_ray(record: ClusterRecord, request: _StartRequest, created: bool) -> None:

@@ -4,6 +4,7 @@ That is the attachment to a cluster and, in IPython, the cell events, the saving
 """
 
 import contextlib
+import importlib
 import logging
 import os
 import sys
@@ -15,6 +16,7 @@ from ray_notebook.cluster import control
 from ray_notebook.cluster.options import StartOptions
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.errors import RayNotebookError
+from ray_notebook.host.collector import collection_paused
 from ray_notebook.host.patches import Patches
 from ray_notebook.host.processes import ProcessId
 from ray_notebook.host.shell import current_shell
@@ -45,6 +47,14 @@ def current() -> "Session | None":
     """Return this process's session between `start` and `stop`, or else None. Its cluster may be down."""
     own = _session
     return own if own is not None and own.process.pid == os.getpid() and own.is_started else None
+
+
+def import_saving() -> None:
+    """Import the code that a kernel's session needs, for a caller that has time to spare."""
+    if current_shell() is not None:
+        with collection_paused():
+            for name in ("api.services", "recovery.autosave", "checkpoints.checkpointer", "checks"):
+                importlib.import_module(f"ray_notebook.{name}")
 
 
 class SessionView(CellListener):

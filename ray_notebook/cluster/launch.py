@@ -42,11 +42,16 @@ class StartFailed(RayNotebookError):
 
 
 def ensure_supervisor(
-    record: ClusterRecord, options: Mapping[str, Any], env: Mapping[str, str], start_timeout_s: float
+    record: ClusterRecord,
+    options: Mapping[str, Any],
+    env: Mapping[str, str],
+    start_timeout_s: float,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> tuple[ClusterRecord, bool]:
     """Return the record of a supervised cluster, and whether this call began a new one with `options`.
 
-    A dead or frozen supervisor is replaced. The new one adopts Ray if that is still healthy.
+    A dead or frozen supervisor is replaced. The new one adopts Ray if that is still healthy. `meanwhile` is called
+    while a new supervisor's Python starts.
     """
     # The repair takes away the only sign that a token was exposed, so every cluster is looked at before it.
     for warning in filter(None, map(ClusterRecord.exposed_token_warning, records.all_records())):
@@ -65,7 +70,7 @@ def ensure_supervisor(
             "options": options,
             "start_timeout_s": start_timeout_s,
         }
-        return _spawn(record, spec, env), not adopt
+        return _spawn(record, spec, env, meanwhile), not adopt
 
 
 def wait_until_running(
@@ -158,7 +163,9 @@ def _ray_answers(record: ClusterRecord) -> bool:
         return False
 
 
-def _spawn(record: ClusterRecord, spec: Mapping[str, Any], env: Mapping[str, str]) -> ClusterRecord:
+def _spawn(
+    record: ClusterRecord, spec: Mapping[str, Any], env: Mapping[str, str], meanwhile: Callable[[], object]
+) -> ClusterRecord:
     log_path = record.supervisor_log
     try:
         with open(os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
@@ -174,15 +181,19 @@ def _spawn(record: ClusterRecord, spec: Mapping[str, Any], env: Mapping[str, str
     except OSError as error:
         raise StartFailed(f"Cannot start the supervisor: {error}.", str(error)) from None
     # The supervisor closes its output once its record is on disk, or writes there why it cannot run.
-    request = json.dumps(spec).encode()
+    request, process.stdin = process.stdin, None
+    assert request is not None
     try:
-        refusal = process.communicate(request, _SPAWN_S)[0].decode(errors="replace")
-    except KeyboardInterrupt:
-        process.communicate(timeout=_SPAWN_S)  # releasing the lock now could give two supervisors
-        raise
+        with contextlib.suppress(BrokenPipeError), request:
+            request.write(json.dumps(spec).encode())
+        meanwhile()
+        refusal = process.communicate(timeout=_SPAWN_S)[0].decode(errors="replace")
     except subprocess.TimeoutExpired:
         process.kill()
         raise StartFailed(f"The supervisor did not start in {_SPAWN_S} s.", tail(log_path, 15)) from None
+    except BaseException:
+        process.communicate(timeout=_SPAWN_S)  # releasing the lock now could give two supervisors
+        raise
     started = record.refreshed()
     if (started.supervisor == record.supervisor and started.state != "failed") or started == record:
         raise StartFailed(refusal.strip() or "The supervisor died as it started.", tail(log_path, 15))

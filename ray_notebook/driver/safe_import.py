@@ -22,6 +22,7 @@ from ray_notebook.cluster.launch import StartFailed
 from ray_notebook.driver.log_filter import without_info_lines
 from ray_notebook.engine import compat
 from ray_notebook.errors import RayNotebookError
+from ray_notebook.host.collector import collection_paused
 from ray_notebook.host.processes import describe_exit
 from ray_notebook.host.suppressed import log_error, logged
 
@@ -58,7 +59,7 @@ def import_ray(proofs: Path, timeout_s: float) -> None:
             proof.touch()
     try:
         # On import, Ray 2.52 to 2.61 log a request for a newer ipywidgets than Colab can have.
-        with without_info_lines("ray.widgets.util"), _interrupt_held():
+        with without_info_lines("ray.widgets.util"), _interrupt_held(), collection_paused():
             importlib.import_module("ray")
     except Exception as error:
         raise StartFailed(f"Ray cannot be imported: {error!r}", traceback.format_exc(limit=-3)) from None
@@ -146,7 +147,8 @@ def _import_in_child(writer: int) -> NoReturn:
         os.closerange(3, 65536)
         sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
         faulthandler.enable(sys.stderr, all_threads=False)
-        importlib.import_module("ray")
+        with collection_paused():
+            importlib.import_module("ray")
         os.write(2, _IMPORTED)
         code = 0
     except BaseException:

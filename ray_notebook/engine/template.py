@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ray_notebook.engine import compat, private_names
+from ray_notebook.host.collector import collection_paused
 from ray_notebook.host.patches import Patches
 from ray_notebook.host.suppressed import log_error
 
@@ -56,7 +57,7 @@ def prepare() -> Template | None:
         return str(look_up(variables, name))
 
     try:
-        with Patches() as patches:
+        with Patches() as patches, collection_paused():
             patches.attribute(type(os.environ), "__getitem__", noted)
             importlib.import_module("ray")
             # The first call finds the memory for the title through the original variables, which a fork replaces.

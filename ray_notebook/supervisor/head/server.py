@@ -23,7 +23,6 @@ from ray_notebook.supervisor.head import connecting
 from ray_notebook.supervisor.head.contexts import DriverContexts
 from ray_notebook.supervisor.head.disconnect_channel import DisconnectChannel
 from ray_notebook.supervisor.head.health import RayHealth, vital_processes
-from ray_notebook.supervisor.head.state_api import StateApi
 
 if TYPE_CHECKING:
     from ray_notebook.inspector.head import Inspector
@@ -74,16 +73,17 @@ class Head:
         self._end_when_abandoned()
 
     def _start_ray(self) -> dict[str, Any]:
-        from ray_notebook.engine import node as engine
-
         versions = connecting.import_ray()
+
+        from ray_notebook.engine import node as engine
+        from ray_notebook.engine.gcs import Gcs
+
         self._progress = {"phase": "Starting Ray"}
         spec = engine.NodeSpec(**self._spec["node"])
         node = engine.start(spec, self._watch_during_start, self._waiting_fork)
         self._node_id = node.node_id
         self._stays_driver = node.notice is not None
-        self._serve(node.address)
-        trial_output.collect(node.address, trial_logs.Writer(self._record))
+        self._gcs = Gcs(node.address)
         contexts = None
         if node.notice is None:
             folder = Path(spec.temp_dir) / "imports"
@@ -91,11 +91,17 @@ class Head:
             launch = {"setup_script": engine.setup_script(), "forks": str(self._record.in_temp(TEMPLATE_SOCKET))}
             contexts = DriverContexts(folder, self._spec["owned"], launch, self._local_driver_pid, self._live_job_ids)
             self._server.ops |= contexts.ops
+        self._progress = {"phase": "Running a first task"}
+        result = self._submit_first_task(node.address)
+        # The task's worker takes longer to start than all of these steps.
+        self._serve(node.address)
+        trial_output.collect(node.address, trial_logs.Writer(self._record))
         if not spec.dashboard:
+            from ray_notebook.supervisor.head.state_api import StateApi
+
             token = Path(str(self._record.token_file)).read_text()
             self._gcs.announce_state_api(StateApi(spec.node_ip, token, node.address).address)
-        self._progress = {"phase": "Running a first task"}
-        self._run_first_task(node.address, contexts)
+        _wait_for_first_task(result, contexts)
         self._progress = {"phase": "Waiting for Ray's runtime environment agent"}
         while node.agent_address and why_unreachable(node.agent_address, 1):
             time.sleep(0.03)
@@ -123,6 +129,10 @@ class Head:
             context = connecting.connect(address)
         except Exception as error:
             raise RayNotebookError(connecting.explain_refusal(address, error)) from error
+
+        from ray_notebook.engine.gcs import Gcs
+
+        self._gcs = Gcs(address)
         self._serve(address)
         self._health.sockets = [self._record.in_temp(control.LIFELINE_SOCKET)]
         url = context.dashboard_url
@@ -130,10 +140,8 @@ class Head:
 
     def _serve(self, address: str) -> None:
         from ray_notebook.engine.fleet import Fleet
-        from ray_notebook.engine.gcs import Gcs
         from ray_notebook.engine.observer import Observer
 
-        self._gcs = Gcs(address)
         self._observer = Observer(address)
         self._server.ops |= {**self._observer.ops, **Fleet(address).ops, "use": self._use}
         self._address = address
@@ -146,21 +154,15 @@ class Head:
         record = replace(self._record, head=ProcessId.current())
         return Inspector(record, self._address, self._observer.live_actors, self._own_job_id)
 
-    def _run_first_task(self, address: str, contexts: DriverContexts | None) -> None:
+    def _submit_first_task(self, address: str) -> Any:
         import ray
 
         from ray_notebook.engine.connection import job_id, submit_empty_task
 
         if not ray.is_initialized():
             connecting.connect(address)
-        self._own_job_id, result = job_id(), submit_empty_task()
-        while not ray.wait([result], timeout=0.25)[0]:
-            # Ray 2.52 to 2.61 replace a worker that dies as it starts, for ever, and the task never fails.
-            if contexts and contexts.last_worker_pid and not ProcessId.of(contexts.last_worker_pid):
-                raise RayNotebookError("Ray started, but its workers die as they start.")
-        ray.get(result)
-        if contexts:
-            contexts.task_has_run.set()
+        self._own_job_id = job_id()
+        return submit_empty_task()
 
     def _leave_as_driver(self) -> None:
         import ray
@@ -227,6 +229,18 @@ class Head:
         except Exception as error:  # If the GCS is really gone, the health check declares a fault.
             _log.warning("Cannot tell whether Ray is in use: %r", error)
             return True
+
+
+def _wait_for_first_task(result: Any, contexts: DriverContexts | None) -> None:
+    import ray
+
+    while not ray.wait([result], timeout=0.25)[0]:
+        # Ray 2.52 to 2.61 replace a worker that dies as it starts, for ever, and the task never fails.
+        if contexts and contexts.last_worker_pid and not ProcessId.of(contexts.last_worker_pid):
+            raise RayNotebookError("Ray started, but its workers die as they start.")
+    ray.get(result)
+    if contexts:
+        contexts.task_has_run.set()
 
 
 def _ray_sockets(session_dir: str) -> list[Path]:
