@@ -1,4 +1,4 @@
-"""Start, re-attach, memory, idle CPU and throughput, against stock `ray.init()` with `ray[default]`.
+"""Start, re-attach, restore, memory, idle CPU and throughput, against stock `ray.init()` with `ray[default]`.
 
 Both sides run in real kernels with two CPUs. Ours runs with all its defaults: checkpoints and the live card.
 """
@@ -12,11 +12,14 @@ from collections import defaultdict
 import common
 import psutil
 
+from support.waiting import wait_for
+
 FIRST_TASK = "import ray\nnothing = ray.remote(lambda: None)\nray.get(nothing.remote())"
 OURS = f"%load_ext ray_notebook\n%ray_start --num-cpus 2\n{FIRST_TASK}"
 STOCK = f"import ray\nray.init(num_cpus=2)\n{FIRST_TASK}"
 TASKS = 5000
 SETTLE_S, IDLE_S = 4, 10
+USER_PAUSE_S = 1
 
 
 def timed(kernel, code):
@@ -40,6 +43,34 @@ def measure(kernel, code, processes):
     return figures
 
 
+def restart_and_read(kernel, pause_s):
+    """Return the seconds that the restart after a crash took, and those of a cell that reads a variable."""
+    kernel.send("import ctypes; ctypes.string_at(0)")
+    wait_for(lambda: not kernel.is_alive(), what="the kernel to die")
+    restart_s = timed_restart(kernel)
+    time.sleep(pause_s)
+    return restart_s, timed(kernel, "assert numbers == list(range(1000))")
+
+
+def timed_restart(kernel):
+    began = time.perf_counter()
+    kernel.restart(now=True)
+    return time.perf_counter() - began
+
+
+def restores(user):
+    """Time the first cell after a crash, in a notebook whose variables include `ray` and a remote function."""
+    kernel = user.use_startup_file().new_kernel()
+    usual_restart_s = timed_restart(kernel)
+    kernel.run(f"{OURS}\nnumbers = list(range(1000))")
+    time.sleep(SETTLE_S)
+    _, after_pause_s = restart_and_read(kernel, USER_PAUSE_S)
+    time.sleep(SETTLE_S)
+    restart_s, cell_s = restart_and_read(kernel, 0)
+    # A kernel that follows a crash prepares while it is idle, which may have delayed its first answer.
+    return {"restore": after_pause_s, "restore at once": cell_s + max(restart_s - usual_restart_s, 0)}
+
+
 def ours():
     with common.user() as user:
         kernel = user.new_kernel()
@@ -47,7 +78,8 @@ def ours():
         kernel.kill()
         figures["reattach"] = timed(kernel, OURS)
         figures["import"] = timed(user.new_kernel(), "%load_ext ray_notebook")
-        return figures
+        user.close_kernels()
+        return figures | restores(user)
 
 
 def stock():
@@ -59,7 +91,7 @@ def stock():
         for process in started:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        figures["reattach"] = figures["cold"]
+        figures |= dict.fromkeys(("reattach", "restore", "restore at once"), figures["cold"])
         figures["import"] = timed(user.new_kernel(), "import ray")
         return figures
 
@@ -76,10 +108,12 @@ def main():
             for name, value in side().items():
                 samples[side][name].append(value)
     for name, what, unit, target in (
-        ("cold", "cold start to first task", "s", 0.5),
+        ("cold", "cold start to first task", "s", 0.3),
         ("reattach", "re-attach to first task", "s", 0.3),
-        ("memory", "memory, kernel and all", "MB", 0.5),
-        ("idle", "idle CPU", "% core", 0.6),
+        ("restore", f"restore, {USER_PAUSE_S} s after the restart", "s", 0.1),
+        ("restore at once", "restore, with no pause", "s", 0.1),
+        ("memory", "memory, kernel and all", "MB", 0.44),
+        ("idle", "idle CPU", "% core", 0.5),
         ("import", "%load_ext against import ray", "s", 0.25),
         ("throughput", "empty tasks", "a second", None),
     ):

@@ -2,6 +2,7 @@
 
 import ast
 import contextvars
+import importlib
 import logging
 import os
 import re
@@ -29,6 +30,15 @@ _EVENT = "pre_run_cell"
 _ASKS_FOR_NO_RESTORE = re.compile(r"%ray_(re)?start\b.*--no[-_]restore|start\(.*\bno_restore\b")
 
 _log = logging.getLogger(__name__)
+
+
+def prepare() -> None:
+    """Import all of our code that a restore needs.
+
+    Ray is left out, because the first cell may yet set a variable that Ray reads at import, or upgrade a package.
+    """
+    session.import_saving()
+    importlib.import_module("ray_notebook.ipython.live")
 
 
 class LazyRestore:

@@ -32,6 +32,13 @@ def next_count(): return count + 1
 IS_STARTED = "'ray' in __import__('sys').modules"
 
 
+def has_imported(kernel, module):
+    """Ask as a front end does, so that the kernel has still not run a cell."""
+    asked = {"answer": f"{module!r} in __import__('sys').modules"}
+    reply = kernel.client.execute("", silent=True, user_expressions=asked, reply=True, timeout=120)
+    return reply["content"]["user_expressions"]["answer"]["data"]["text/plain"] == "True"
+
+
 @pytest.fixture
 def kernel(shared, tmp_path):
     yield shared.use_startup_file().new_kernel(cwd=tmp_path)
@@ -41,8 +48,12 @@ def kernel(shared, tmp_path):
 def test_the_first_cell_that_reads_a_saved_name_restores_and_replaces_nothing_set_since(kernel, tmp_path):
     kernel.run(f"%ray_start --namespace mine --state-dir {tmp_path}/state")
     kernel.run(SAVED + "import ray; ref = ray.put(7)\n%ray_state save")
+    (tmp_path / "xxhash.py").write_text("raise SystemExit('The idle kernel has run a file of the notebook.')")
     kernel.crash()
 
+    wait_for(lambda: has_imported(kernel, "ray_notebook.api.services"), what="the idle kernel to prepare")
+    assert not any(has_imported(kernel, name) for name in ("ray", "numpy", "ipywidgets"))
+    (tmp_path / "xxhash.py").unlink()
     assert kernel.run(SINCE).text == ""
     assert not kernel.value(IS_STARTED)
     first = kernel.run("import asyncio\nawait asyncio.sleep(0)\nprint('got', next_count())").text
