@@ -8,6 +8,7 @@ import { IStatusBar } from '@jupyterlab/statusbar';
 
 import { Actions } from './actions';
 import { Api } from './api';
+import { emptyClearedCards } from './cards';
 import { addCommands } from './commands';
 import { ClustersModel } from './model';
 import { Notebooks } from './notebooks';
@@ -56,6 +57,7 @@ function activate(
   addCommands(app.commands, palette, context, { showSidebar, showTab });
   notifyOfCrashes(context);
   notifyOfJobs(context);
+  emptyClearedCards();
   model.stateChanged.connect(() => {
     const asked = model.crashes.find(crash => notebooks.takeRestoreRequest(crash));
     if (asked) {

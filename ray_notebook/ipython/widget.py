@@ -2,6 +2,10 @@
 
 It takes two outputs: a still picture, and a widget that hides the picture for as long as it exists. One
 output with both forms will not do, because JupyterLab prefers the widget even when its kernel is long gone.
+
+JupyterLab 4.7 keeps every widget's model and all its views until the notebook is closed, even after the widget was
+closed. Reusing widgets would therefore free nothing. So a card has as few models as it can, and empties them before it
+closes them. The sidebar's `cards.ts` empties the views that the kernel can no longer reach.
 """
 
 import time
@@ -22,9 +26,20 @@ _PICTURE_EVERY_S = 20
 
 # Next to the picture, a widget that no longer exists would show "model not found".
 _HIDE_DEAD_WIDGET = (
-    "<style>.jp-OutputArea-child:has(.rnb-picture) + .jp-OutputArea-child:not(:has(.rnb-card))"
-    " { display: none; }</style>"
+    "<style>.jp-OutputArea-child:has(.rnb-still) + .jp-OutputArea-child:not(:has(.rnb-card)) { display: none; }</style>"
 )
+
+
+class _Html(ipywidgets.HTML):  # type: ignore[misc]
+    """An HTML widget without a layout and a style, each of which would be a further model with views."""
+
+    layout = style = None
+
+
+class _Box(ipywidgets.VBox):  # type: ignore[misc]
+    """A box without a layout."""
+
+    layout = None
 
 
 class WidgetCard:
@@ -36,12 +51,10 @@ class WidgetCard:
         self._snapshot = snapshot
         self._pictured_at = time.monotonic()
         hide_picture = f"<style>.{self._id}, .jp-OutputArea-child:has(.{self._id}) {{ display: none; }}</style>"
-        styles = ipywidgets.HTML(card.style() + hide_picture)
-        self._parts = [
-            ipywidgets.HTML(part, layout=styles.layout, style=styles.style) for part in card.parts(snapshot, "live")
-        ]
-        self._box = ipywidgets.VBox([styles, *self._parts])
-        self._box.add_class("rnb-card")
+        self._styles = _Html(card.style() + hide_picture)
+        self._parts: dict[int, _Html] = {}
+        self._box = _Box(_dom_classes=["rnb-card"])
+        self._draw("live")
         view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
         display(self._picture(), raw=True, display_id=self._id)
         display({**EMPTY_OUTPUT, _WIDGET_VIEW: view}, raw=True, display_id=f"{self._id}-live")
@@ -49,8 +62,7 @@ class WidgetCard:
     def update(self, snapshot: Snapshot, mode: card.Mode) -> None:
         """Draw a newer snapshot in the widgets, and now and then in the picture."""
         self._snapshot = snapshot
-        for widget, html in zip(self._parts, card.parts(snapshot, mode), strict=True):
-            widget.value = html
+        self._draw(mode)
         if mode != "live" or time.monotonic() - self._pictured_at > _PICTURE_EVERY_S:
             self._pictured_at = time.monotonic()
             self._cell.update_display(self._id, self._picture())
@@ -60,13 +72,22 @@ class WidgetCard:
         self._snapshot = last or self._snapshot
         self._cell.update_display(self._id, self._picture())
         self._cell.update_display(f"{self._id}-live", EMPTY_OUTPUT)
-        for widget in (self._box, *self._box.children):
-            for part in (widget, widget.layout, getattr(widget, "style", None)):
-                if part is not None:
-                    part.close()
+        self._box.close()
+        for child in self._box.children:
+            child.value = ""
+            child.close()
+
+    def _draw(self, mode: card.Mode) -> None:
+        """Set the value of each part. A part gets its widget when it first has something to show."""
+        for place, html in enumerate(card.parts(self._snapshot, mode)):
+            if place in self._parts:
+                self._parts[place].value = html
+            elif html:
+                self._parts[place] = _Html(html)
+        self._box.children = (self._styles, *(self._parts[place] for place in sorted(self._parts)))
 
     def _picture(self) -> dict[str, str]:
-        html = f'<div class="rnb-picture {self._id}">{card.render(self._snapshot)}</div>'
+        html = f'<div class="rnb-still {self._id}">{card.render(self._snapshot)}</div>'
         return {
             "text/html": card.style() + _HIDE_DEAD_WIDGET + html,
             "text/plain": text.render(self._snapshot),

@@ -26,7 +26,7 @@ def picture(body: str, notices: Iterable[str]) -> str:
     """Return a self-contained element that holds `body`, and then the notices."""
     notes = "".join(f'<p class="rnb-note">{text(notice)}</p>' for notice in notices)
     # Without the last two classes, notebooks typeset whatever stands between two dollar signs.
-    return f'<div class="rnb-picture tex2jax_ignore mathjax_ignore"><style>{_styles()}</style>{body}{notes}</div>'
+    return f'<div class="rnb-inspect tex2jax_ignore mathjax_ignore"><style>{_styles()}</style>{body}{notes}</div>'
 
 
 def page(element: str, title: str) -> str:

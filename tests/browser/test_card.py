@@ -5,6 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from ray_notebook.ipython import progress_bar
+from ray_notebook.monitor.inspection import CellProgress
 from support.lab import Lab
 
 START = "%load_ext ray_notebook\n%ray_start"
@@ -16,7 +18,7 @@ COLAB = "<script>google = {colab: {kernel: {accessAllowed: true, proxyPort: asyn
 
 @pytest.fixture
 def lab(new_page, jupyter):
-    jupyter.add_notebook("card.ipynb", [START, BLOCK])
+    jupyter.add_notebook("card.ipynb", [START, BLOCK, "%ray_status"])
     return Lab(new_page(), jupyter, "lab/tree/card.ipynb")
 
 
@@ -39,6 +41,35 @@ def test_the_card_moves_during_a_cell_and_a_reopened_notebook_shows_a_picture(la
     expect(card.locator("svg")).to_have_count(3)
     page.get_by_text("model not found").wait_for(state="attached")
     expect(page.get_by_text("model not found")).to_be_hidden()
+
+
+@pytest.mark.extended
+def test_a_card_leaves_only_empty_views_in_the_page_and_hides_no_other_output(lab):
+    lab.wait_for_kernel()
+    lab.finish(0)
+    lab.page.evaluate("window.parts = []")
+    # The kernel empties the first card, which stays as a picture. The sidebar empties the second, which is run again.
+    for shown_in in (0, 2):
+        lab.cell(shown_in).locator(".widget-html-content .rnb-meters").wait_for()
+        lab.page.evaluate("parts.push(...document.querySelectorAll('.rnb-card .widget-html-content'))")
+        lab.finish(2)
+    lab.page.wait_for_function("parts.every(part => !part.isConnected && !part.hasChildNodes())")
+    expect(lab.cell(0).locator(".rnb-card:visible")).to_contain_text("as of")
+    expect(lab.cell(2).locator(".rnb-fresh")).to_be_visible()
+    # The rule that hides a dead widget must not match what follows another kind of picture.
+    output = lab.run_new("%ray_inspect stack kernel\nprint('after', 'the stack')")
+    expect(output.get_by_text("after the stack", exact=True)).to_be_visible()
+
+
+@pytest.mark.extended
+def test_a_progress_bar_that_gets_no_update_says_so(new_page):
+    page = new_page()
+    page.set_content(progress_bar.render(CellProgress("01", done=1, running=1, current=True)))
+    note = page.get_by_text("no update since")
+    page.evaluate("window.all = document.getAnimations(); all.forEach(it => { it.pause(); it.currentTime = 2000 })")
+    assert note.is_hidden()
+    page.evaluate("all.forEach(it => it.finish())")
+    assert note.is_visible()
 
 
 @pytest.mark.extended

@@ -9,8 +9,8 @@ def find_chromium():
     return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
-def launch(playwright):
-    return playwright.chromium.launch(executable_path=find_chromium(), args=_QUIET)
+def launch(playwright, executable=None):
+    return playwright.chromium.launch(executable_path=executable or find_chromium(), args=_QUIET)
 
 
 class Lab:
@@ -48,6 +48,16 @@ class Lab:
         self.page.wait_for_function(
             "window.jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
+
+    def use(self):
+        """What the page holds after a garbage collection."""
+        session = self.page.context.new_cdp_session(self.page)
+        session.send("Performance.enable")
+        session.send("HeapProfiler.collectGarbage")
+        found = {metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]}
+        session.detach()
+        heap = found["JSHeapUsedSize"] / 1e6
+        return {"script heap, MB": heap, "DOM nodes": found["Nodes"], "listeners": found["JSEventListeners"]}
 
     def section(self, title):
         return self.sidebar.locator(f'[data-section="{title}"]')

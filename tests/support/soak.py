@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import json
 import os
+import shlex
 import statistics
 import sys
 import tempfile
@@ -19,7 +20,7 @@ import psutil
 from playwright.sync_api import expect, sync_playwright
 
 from support.jupyter import JupyterServer
-from support.lab import Lab, launch
+from support.lab import Lab, find_chromium, launch
 from support.waiting import wait_for
 from support.wheels import build_wheel, environment_with
 
@@ -64,7 +65,7 @@ JUPYTERS_OWN = {
     ("notebook page", "script heap, MB"): 0.6,
     ("notebook page", "DOM nodes"): 1000,
     ("notebook page", "listeners"): 100,
-    ("browser", "memory, MB"): 3,
+    ("browser", "memory, MB"): 1.5,
 }
 # Ray keeps a history of tasks, actors and drivers, up to limits of its own. These are shown, and not judged.
 RAYS_OWN = ("GCS", "raylet")
@@ -91,6 +92,7 @@ class Soak:
         page.set_default_timeout(120_000)
         lab = Lab(page, self.server, path)
         lab.show_sidebar()
+        assert not page.requests(), "Playwright records network traffic, which would count as growth."
         return lab
 
     def round(self, number, cells, until):
@@ -147,8 +149,8 @@ class Soak:
             "both kernels": {"disk, MB": _disk(checkpoints)},
             "server": _use([self.server.process.pid])
             | {"disk, MB": _disk(self.server.folder / "runtime") + _disk(self.server.root)},
-            "sidebar page": _page_use(self.watcher.page),
-            "notebook page": _page_use(self.lab.page),
+            "sidebar page": self.watcher.use(),
+            "notebook page": self.lab.use(),
             "browser": _use(self._browser_pids()),
             "GCS": _use(gcs),
             "raylet": _use([record["raylet"]["pid"]]),
@@ -160,6 +162,18 @@ class Soak:
         processes = session.send("SystemInfo.getProcessInfo")["processInfo"]
         session.detach()
         return [process["id"] for process in processes]
+
+
+def launch_without_network_record(playwright, folder):
+    """Playwright has Chromium keep every response, and the sidebar asks once a second.
+
+    There is no option for that, so the request for it is changed on its way through the pipe, which is descriptor 3.
+    """
+    script = folder / "chromium"
+    edit = 's/"method":"Network.enable"/"method":"Network.disable"/'
+    script.write_text(f"#!/bin/bash\nexec {shlex.quote(find_chromium())} \"$@\" 3< <(sed -uz '{edit}' <&3)\n")
+    script.chmod(0o700)
+    return launch(playwright, script)
 
 
 def _is_gcs(process):
@@ -179,16 +193,6 @@ def _use(pids):
             use["threads"] += process.num_threads()
             use["descriptors"] += process.num_fds()
     return use
-
-
-def _page_use(page):
-    session = page.context.new_cdp_session(page)
-    session.send("Performance.enable")
-    session.send("HeapProfiler.collectGarbage")
-    found = {metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]}
-    session.detach()
-    heap = found["JSHeapUsedSize"] / 1e6
-    return {"script heap, MB": heap, "DOM nodes": found["Nodes"], "listeners": found["JSEventListeners"]}
 
 
 def _disk(folder):
@@ -225,7 +229,7 @@ def run(folder, minutes, cells, restarts):
     python = environment_with(build_wheel(folder), folder / "env")
     samples = []
     with JupyterServer(python, folder) as server, sync_playwright() as playwright:
-        soak = Soak(server, launch(playwright))
+        soak = Soak(server, launch_without_network_record(playwright, folder))
         began = time.monotonic()
         for number in range(1, restarts + 1):
             until = began + minutes * 60 * number / restarts
