@@ -18,6 +18,10 @@ from ray_notebook.monitor.inspection import CellProgress
 _LOOKS_BEFORE_SHOWING = 3
 _PACKAGES_WITH_OWN_OUTPUT = ("ray.data", "ray.train", "ray.tune", "ray.rllib", "ray_notebook.tune", "ray_notebook.rl")
 _COLOURS = {"done": "#22a565", "failed": "#e5484d", "cancelled": "#8c8c8c", "running": "#2f86eb"}
+# A kernel that has crashed cannot remove its bar. Each update starts these animations afresh, so they end only then, or
+# while a call holds the GIL. What they hide is the look of a bar that has stopped.
+_KEYFRAMES = "<style>@keyframes rnb-hide{from,to{visibility:hidden}}@keyframes rnb-colour{from,to{filter:none}}</style>"
+_STALLED_AFTER_S = 6
 
 
 class ProgressBar:
@@ -99,11 +103,15 @@ def render(progress: CellProgress) -> str:
         for state, colour in _COLOURS.items()
         if (count := getattr(progress, state))
     )
+    delay = f"0s {_STALLED_AFTER_S}s backwards"
     return (
-        '<div class="rnb-progress" style="display:flex;flex-wrap:wrap;align-items:center;gap:2px 12px;margin:4px 0;'
-        'font:13px var(--jp-ui-font-family,system-ui,sans-serif);font-variant-numeric:tabular-nums">'
+        f'{_KEYFRAMES}<div class="rnb-progress" style="display:flex;flex-wrap:wrap;align-items:center;gap:2px 12px;'
+        'margin:4px 0;font:13px var(--jp-ui-font-family,system-ui,sans-serif);font-variant-numeric:tabular-nums">'
         '<span aria-hidden="true" style="display:flex;width:240px;max-width:100%;height:6px;border-radius:3px;'
-        f'overflow:hidden;background:rgba(128,128,128,.25)">{shares}</span><span>{describe(progress)}</span></div>'
+        "overflow:hidden;background:rgba(128,128,128,.25);"
+        f'filter:grayscale(1) opacity(.6);animation:rnb-colour {delay}">{shares}</span>'
+        f"<span>{describe(progress)}</span> "
+        f'<span style="opacity:.7;animation:rnb-hide {delay}">no update since {time.strftime("%H:%M:%S")}</span></div>'
     )
 
 
