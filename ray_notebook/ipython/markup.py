@@ -3,8 +3,12 @@
 import re
 from html import escape
 
+_ACTIONS = "adapt|add|errors|export|forget|history|import|list|logs|rebuild|remove|restore|resume|save|scale|undo|wait"
+MAGIC = rf"%ray_[a-z]+(?: (?:{_ACTIONS})\b)?(?: --[a-z-]+(?: \d+\w*)?)*"
+"""The pattern of one of our magics in a sentence, with its action and its options."""
+
 _CODE = re.compile(
-    r"`[^`]+`|%ray_logs --trial [\w.-]+|%ray_\w+(?: --[\w-]+(?: \d+)?)*|%reset -f out"
+    rf"`[^`]+`|%ray_logs --trial [\w.-]+|{MAGIC}|%reset -f out"
     r"|(?:(?:ray|torch)\.[\w.]+|\bfit)\(\)"
     r"|\b[A-Z]\w+\(\w+=\w+\)"
     r"|\b(?:num_\w+|max_\w+|reuse_actors)=(?:\d+(?:\.\d+)?|True)"

@@ -6,6 +6,7 @@ from html import escape
 from IPython.display import display
 
 from ray_notebook.host.text import printable
+from ray_notebook.ipython.markup import MAGIC
 from ray_notebook.recovery.report import Recovery, ReportSection
 
 # Text takes the page's colour and the rest is translucent, so the card suits any theme on any host.
@@ -19,8 +20,7 @@ _CARD = (
 )
 # These keep a page's maths renderer away from dollar signs in the user's code.
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"
-_ACTIONS = "export|forget|history|import|list|rebuild|restore|resume|save|undo"
-_CODE = re.compile(rf"(`[^`]+`|%ray_[a-z]+(?: (?:{_ACTIONS})\b)?(?: --[a-z-]+)*)")
+_CODE = re.compile(f"(`[^`]+`|{MAGIC})")
 
 
 def show(recovery: Recovery) -> None:

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from jupyter_client import BlockingKernelClient
 
-from ray_notebook.ipython import card, live
+from ray_notebook.ipython import card, live, markup
 from ray_notebook.ipython.blocked import BlockedCell
 from ray_notebook.monitor.snapshot import Finding, Snapshot, Tasks
 from support.jupyter import JupyterServer
@@ -43,6 +43,13 @@ def test_a_failed_cluster_shows_its_error_and_the_next_step():
     assert "Its raylet died." in html and "<code>%ray_logs</code>" in html
 
 
+@pytest.mark.parametrize(
+    "command", ["%ray_inspect errors", "%ray_workers add", "%ray_restart --object-store-memory 3GB"]
+)
+def test_a_command_in_a_fix_is_set_as_code_from_end_to_end(command):
+    assert markup.prose(f"Run {command} here.") == f"Run <code>{command}</code> here."
+
+
 def test_idle_actors_and_work_that_can_never_start_do_not_keep_the_card_awake():
     waiting = replace(busy_snapshot(), jobs=(), train_runs=(), tasks=Tasks(waiting=1))
     assert live.has_work(replace(busy_snapshot(), jobs=(), tasks=Tasks()))  # A Train run has no task of its own.
@@ -72,8 +79,8 @@ def test_a_waiting_cell_hears_once_of_the_blocked_work_that_can_be_its_own():
 def test_showing_the_card_again_leaks_nothing_and_stop_removes_it_all(kernel):
     kernel.run("""
 import gc, threading, ipywidgets
-def census():
-    widgets = sum(issubclass(type(x), ipywidgets.Widget) and x.comm is not None for x in gc.get_objects())
+def census(kind=ipywidgets.Box):
+    widgets = sum(issubclass(type(x), kind) and x.comm is not None for x in gc.get_objects())
     threads = sum(t.name in ("ray-notebook-live", "ray-notebook-card") for t in threading.enumerate())
     hooks = sum("ray_notebook" in f.__module__ for fs in get_ipython().events.callbacks.values() for f in fs)
     return widgets, threads, hooks
@@ -82,11 +89,12 @@ def census():
     assert "rnb-meter" in picture["text/html"] and "Object store" in picture["text/plain"] and WIDGET in widget
     first = kernel.value("census()")
     assert all(first)
+    assert kernel.value("census(ipywidgets.Layout | ipywidgets.Style)")[0] == 0
     for line in ("%ray_start", "%ray_status", "%ray_start"):
         kernel.run(line)
     assert kernel.value("census()") == first
     kernel.run("%ray_stop")
-    assert kernel.value("census()") == [0, 0, 0]
+    assert kernel.value("census(ipywidgets.Widget)") == [0, 0, 0]
 
 
 @pytest.mark.extended
