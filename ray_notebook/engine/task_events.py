@@ -12,12 +12,21 @@ from ray_notebook.errors import RayNotebookError
 from ray_notebook.monitor.observation import Request, TaskCounts
 from ray_notebook.monitor.snapshot import TaskGroup
 
-IDLE_WORKER_LEFT = "died with exit_type: 1 "
-"""Part of the error that Ray records for a task that had ended, if its driver crashed before it could report that."""
-
 _MAX_NAMES = 30
 _COLUMNS = {common_pb2.RUNNING: "running", common_pb2.FINISHED: "finished", common_pb2.FAILED: "failed"}
+_ENDS = (common_pb2.FINISHED, common_pb2.FAILED)
 _WORK = (common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK)
+
+
+def is_unreported(error_text: str, *, driver_has_ended: bool) -> bool:
+    """Return whether a task is recorded as failed only because its driver never reported how it ended.
+
+    The GCS writes these errors by itself, for each task without an end, when the driver or the task's worker leaves.
+    """
+    if error_text.startswith("Worker running the task"):
+        # An idle worker has ended its task. Ray takes a crashed driver to be alive while its work is kept.
+        return driver_has_ended or "died with exit_type: 1 " in error_text
+    return error_text.startswith("Job finishes")
 
 
 def count_tasks(
@@ -36,13 +45,13 @@ def count_tasks(
         if is_hidden(info.func_or_class_name, event.job_id.hex()):
             continue
         status = latest_status(event.state_updates.state_ts_ns)
-        error = event.state_updates.error_info.error_type if status == common_pb2.FAILED else None
-        # A dead driver never reports how its last tasks ended. Ray gives them all the error WORKER_DIED.
-        if event.job_id in ended_jobs and status != common_pb2.FINISHED and error in (None, common_pb2.WORKER_DIED):
+        error, has_ended = event.state_updates.error_info, event.job_id in ended_jobs
+        if status == common_pb2.FAILED and is_unreported(error.error_message, driver_has_ended=has_ended):
             continue
-        if error == common_pb2.WORKER_DIED and IDLE_WORKER_LEFT in event.state_updates.error_info.error_message:
+        if has_ended and status not in _ENDS:
             continue
-        counts[name]["cancelled" if error == common_pb2.TASK_CANCELLED else _COLUMNS.get(status, "waiting")] += 1
+        is_cancelled = status == common_pb2.FAILED and error.error_type == common_pb2.TASK_CANCELLED
+        counts[name]["cancelled" if is_cancelled else _COLUMNS.get(status, "waiting")] += 1
         if status == common_pb2.PENDING_NODE_ASSIGNMENT and info.type == common_pb2.NORMAL_TASK:
             resources = info.required_resources
             shape = tuple((key, resources[key]) for key in sorted(resources))
@@ -73,7 +82,7 @@ def unfinished_tasks(events: Iterable[bytes], job_id: str, spared_actors: Contai
         in_workers.add(event.task_id)
         if info.job_id == job and info.type in _WORK and info.actor_id.hex() not in spared_actors:
             status = latest_status(event.state_updates.state_ts_ns)
-            if status not in (common_pb2.FINISHED, common_pb2.FAILED):
+            if status not in _ENDS:
                 unfinished.append((status == common_pb2.RUNNING, event.task_id, info.parent_task_id, info.name))
     in_workers.discard(main_thread)
     own = {row[1].hex(): row for row in sorted(unfinished) if row[2] not in in_workers}

@@ -15,7 +15,7 @@ from ray.core.generated import common_pb2, core_worker_pb2, gcs_pb2, gcs_service
 
 from ray_notebook.engine import own_tasks
 from ray_notebook.engine.tables import code_name
-from ray_notebook.engine.task_events import IDLE_WORKER_LEFT
+from ray_notebook.engine.task_events import is_unreported
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import grpc_call
 from ray_notebook.host.rpc import Unanswered
@@ -32,8 +32,6 @@ _MAX_RUNNING = 10_000
 _MAX_INLINE_BYTES = 100 * 1024
 # An object's id ends in its number within its task. Those of `ray.put` come after those that a generator may yield.
 _FIRST_PUT_NUMBER = 100_000_000
-# How the GCS begins the error that it records by itself, when a worker has left and the driver has said nothing.
-_WORKER_LEFT = "Worker running the task"
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +55,7 @@ class TaskRow(NamedTuple):
     """The class of Ray's error, or "" if the attempt has not failed."""
     error_text: str = ""
     is_unreported: bool = False
-    """Whether its driver never reported its end. Ray calls such a task failed once its worker has left."""
+    """Whether its driver never reported its end. Ray calls such a task failed once its driver or worker has left."""
 
 
 @dataclass(frozen=True)
@@ -116,9 +114,12 @@ class TaskTable:
         reply = self._events(limit=limit, filters={"exclude_driver": True, "state_filters": [{"state": state}]})
         self.size = reply.num_total_stored
         rows = list(map(_task_row, reply.events_by_task))
-        if any(row.error_text.startswith(_WORKER_LEFT) for row in rows):
+        if any(is_unreported(row.error_text, driver_has_ended=True) for row in rows):
             live = self.drivers()
-            rows = [row._replace(is_unreported=_is_unreported(row, live)) for row in rows]
+            rows = [
+                row._replace(is_unreported=is_unreported(row.error_text, driver_has_ended=row.job_id not in live))
+                for row in rows
+            ]
         return rows, reply.num_truncated
 
     def last_attempt(self, task_id: str) -> TaskRow | None:
@@ -247,13 +248,6 @@ def _task_row(event: Any) -> TaskRow:
         (failed_ns or at(common_pb2.FINISHED, 0)) / 1e9 or None,
         own_tasks.error_class(updates.error_info.error_type) if failed_ns else "",
         _error_text(updates.error_info) if failed_ns else "",
-    )
-
-
-def _is_unreported(row: TaskRow, live_jobs: Collection[str]) -> bool:
-    # Ray takes a crashed driver to be alive while its work is kept.
-    return row.error_text.startswith(_WORKER_LEFT) and (
-        row.job_id not in live_jobs or IDLE_WORKER_LEFT in row.error_text
     )
 
 

@@ -115,7 +115,7 @@ def _group(error: TaskError, name: str, job_id: str, cells: Cells, owners: Mappi
 
 def was_stopped(row: TaskRow) -> bool:
     """Return whether an attempt was cancelled, or ended with its actor or driver. Ray calls all those failed."""
-    marks = ("killed by `ray.kill`", "INTENDED_", "Job finishes", "its job has finished", "references to the actor")
+    marks = ("killed by `ray.kill`", "INTENDED_", "its job has finished", "references to the actor")
     by_ray = row.error != own_tasks.USER_EXCEPTION
     # Ray records a cancelled call to an async actor as one that raised.
     cancelled = row.error == own_tasks.CANCELLED or f"ray.exceptions.{own_tasks.CANCELLED}: " in row.error_text
