@@ -53,9 +53,12 @@ class ClusterReader:
         return await self._cached("crashes", _read_crashes, root)
 
     async def any_work(self) -> bool:
-        """Return whether a cluster that we started on this host has a running task or an active job."""
+        """Return whether a cluster that we started on this host has a running task, job or Train run."""
         return any(
-            snapshot["tasks"]["running"] or any(job["state"] in ("starting", "running") for job in snapshot["jobs"])
+            snapshot["tasks"]["running"]
+            or any(job["state"] in ("starting", "running") for job in snapshot["jobs"])
+            # Train's workers train in a thread, and not in a task.
+            or any(run["state"] in ("running", "restarting") for run in snapshot["train_runs"])
             for snapshot in await self.snapshots()
             if snapshot["local"] and snapshot["state"] == "running" and not snapshot["external"]
         )

@@ -8,6 +8,7 @@ from ray_notebook.cluster import records
 from ray_notebook.monitor.snapshot import JobInfo, Snapshot, Tasks
 from ray_notebook.server.app import RayNotebookApp
 from ray_notebook.server.cluster_reader import ClusterReader
+from support.snapshots import busy_snapshot
 
 IDLE = Snapshot("id", "default", "running")
 
@@ -41,6 +42,8 @@ def test_one_reading_serves_all_viewers(record, monkeypatch):
         ({"jobs": (JobInfo("fit", "running"),)}, True),
         ({"jobs": (JobInfo("fit", "starting"),)}, True),
         ({"jobs": (JobInfo("fit", "failed"),)}, False),
+        ({"train_runs": (replace(busy_snapshot().train_runs[0], state="running"),)}, True),
+        ({"train_runs": (replace(busy_snapshot().train_runs[0], state="finished"),)}, False),
     ],
 )
 def test_only_running_work_holds_off_the_idle_shutdown(record, monkeypatch, changes, busy):
