@@ -15,6 +15,7 @@ from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import rpc
 from ray_notebook.host.suppressed import log_error
 
+_MAX_LOGS = 100
 _MAX_PARENTS = 20_000
 _CALLS_FOR_A_VIEW = 300
 
@@ -38,6 +39,8 @@ class Cells:
     def log(self, job_id: str) -> cell_log.CellLog:
         """Return a driver's log as it is now."""
         with self._lock:
+            if job_id not in self._logs and len(self._logs) >= _MAX_LOGS:  # Each restart of a kernel adds one.
+                del self._logs[next(iter(self._logs))]
             return self._logs.setdefault(job_id, cell_log.CellLog(cell_log.path_of(self._record, job_id))).refreshed()
 
     def task(self, task_id: str) -> TaskRow | None:
