@@ -71,9 +71,17 @@ def changed_by_the_cell(saved: SavedCell, before: Mapping[str, Entry]) -> set[st
 
 
 def plan_resume(
-    saved: SavedCell, before: Mapping[str, Entry], present: Collection[str], later: Collection[str]
+    saved: SavedCell,
+    before: Mapping[str, Entry],
+    present: Collection[str],
+    later: Collection[str],
+    *,
+    overwrite: bool = False,
 ) -> ResumePlan:
-    """Plan the resume in a namespace that has the `present` names. All but the `later` ones are as in `before`."""
+    """Plan the resume in a namespace that has the `present` names. All but the `later` ones are as in `before`.
+
+    With `overwrite`, all that the cell had changed goes back, even a result that the rest of the cell does not read.
+    """
     checkpoint, needed, later = saved.checkpoint, saved.needed(), set(later)
     faults = saved.unsaved()
     skipped = {*faults, *saved.position.with_recipes}
@@ -83,7 +91,7 @@ def plan_resume(
         *(n for k in needed for n in checkpoint.entries[k].reads),
     }
     absent = (set(saved.variables()) if uses_all else needed).difference(present)
-    wanted = (changed - (later - needed)) | absent | {LOOP_STATE}
+    wanted = (changed if overwrite else changed - (later - needed)) | absent | {LOOP_STATE}
     load = checkpoint.sharing_with(wanted - skipped).intersection(checkpoint.names()) - skipped
     remade = {name for name in present if name in later or (name in before and before[name].reason)}
     remade |= set(present) - before.keys()
