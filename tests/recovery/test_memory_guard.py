@@ -155,6 +155,10 @@ def test_a_greedy_cell_gets_an_error_and_one_that_fits_does_not(capped_kernel):
     kernel.run("os.remove('big'); del file; fits = [np.ones(1_000_000) for _ in range(45)]")
     kernel.run("del fits; fits = [np.ones(1_000_000) for _ in range(45)]; del fits")
 
+    kernel.run("import gc; old = [np.ones(1_000_000) for _ in range(35)]; old.append(old); _ = gc.collect()")
+    kernel.run("%ray_state exclude old")
+    kernel.run("del old; fits = [np.ones(1_000_000) for _ in range(45)]; del fits")  # It fits once `old` is collected.
+
     result = kernel.run("rows = []\nwhile True: rows.append(str(len(rows)) * 100)", check=False)
     assert result.error.startswith(STOPPED) and result.stderr.count("To free that, run: del rows\n") == 1
     kernel.run("del rows; precious.append(2)")

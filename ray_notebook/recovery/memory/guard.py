@@ -147,7 +147,14 @@ class MemoryGuard(KernelService):
                     return None
                 reading = self._read_without_copies(memory)
                 if rules.must_stop([*self._readings, reading]):
-                    return self._stop(reading, frames)
+                    # Much memory may be garbage, such as a model that was replaced. Python collects by count, not size.
+                    if gc.isenabled():
+                        gc.collect()
+                    heap.trim()
+                    collected = memory.read()
+                    if collected.free < 2 * rules.reserve([*self._readings, reading]):
+                        return self._stop(reading, frames)
+                    reading = collected
             first, *later = self._readings
             self._readings = [first, *later[-_KEPT_READINGS:], reading]
             self._last, self._read_at = reading, time.monotonic()
