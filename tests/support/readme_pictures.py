@@ -28,12 +28,12 @@ import ctypes, time, numpy as np, ray
 @ray.remote
 def score(part):
     time.sleep(1)
-    return part.sum()
+    return float(part.sum())
 
-data = np.ones((40, 100_000))
-refs = [score.remote(part) for part in data]""",
+data = np.ones((20, 100_000))
+scores = ray.get([score.remote(part) for part in data])""",
     "ctypes.memset(0, 0, 1)  # a segmentation fault",
-    "data.shape, sum(ray.get(refs)).item()",
+    "data.shape, sum(scores)",
 ]
 
 SIDEBAR_CELLS = [
@@ -81,7 +81,7 @@ def open_notebook(browser, server, name, cells, width, height):
 
 def record_recovery(browser, server):
     """Return the frames of the recording, each with the seconds for which it is shown."""
-    lab = open_notebook(browser, server, "analysis.ipynb", RECOVERY_CELLS, 940, 620)
+    lab = open_notebook(browser, server, "analysis.ipynb", RECOVERY_CELLS, 990, 620)
     lab.command("application:toggle-left-area")
     frames = []
 
@@ -92,10 +92,11 @@ def record_recovery(browser, server):
 
     lab.finish(0)
     add_frame(2, top_cell=0)
-    lab.finish(1)
+    lab.run(1)
     expect(lab.cell(0)).to_contain_text("score")
     for _ in range(3):
         add_frame(1, top_cell=0)
+    expect(lab.cell(0)).to_contain_text("7 variables saved")
     add_frame(1.5, top_cell=1)
     lab.run(2)
     lab.dialog.wait_for()
@@ -106,7 +107,7 @@ def record_recovery(browser, server):
     add_frame(2, top_cell=1)
     lab.command("apputils:dismiss-notification")
     printed = lab.finish(3)
-    assert "((40, 100000), 4000000.0)" in printed, printed
+    assert "((20, 100000), 2000000.0)" in printed, printed
     add_frame(7, top_cell=2)
     lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     lab.page.close()
