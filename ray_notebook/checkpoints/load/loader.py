@@ -162,7 +162,9 @@ class Loader:
         key = REF_PREFIX + ref
         if key not in self.exports:
             return objects.put_loss(self.failures.get(key, UNFINISHED))
-        return objects.put(self.exports[key].pop())  # Values need not all be in memory at once.
+        value = self.exports[key][0]  # The others are parts of it.
+        self.exports[key].clear()  # Values need not all be in memory at once.
+        return objects.put(value)
 
     def _needs(self, name: str) -> list[str]:
         entry = self._entries[name]
