@@ -11,14 +11,14 @@ from typing import Any
 from ray_notebook.api import clusters, preflight, session
 from ray_notebook.api.clusters import Status
 from ray_notebook.api.reporting import Reporter
-from ray_notebook.cluster import control, environment, launch, options, records
+from ray_notebook.cluster import control, environment, launch, options, records, teardown
 from ray_notebook.cluster.options import StartOptions
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.driver import safe_import
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import drive, platform
 from ray_notebook.host.argument_types import explains_wrong_types
-from ray_notebook.host.paths import HOME_VARIABLE, home
+from ray_notebook.host.paths import home
 from ray_notebook.host.processes import ProcessId
 from ray_notebook.host.python import with_our_imports
 from ray_notebook.host.rpc import Unanswered
@@ -116,9 +116,10 @@ def restart_with(given: Mapping[str, Any], force: bool, reporter: Reporter, *, a
         if attach and own and own.record.id == record.id:
             own.disconnect()
         timeout_s = StartOptions(**{**defaults, **asked}).start_timeout
-        # A supervisor of the first release takes this as its whole environment, and has another working folder.
-        env = {**with_our_imports(_environment()), HOME_VARIABLE: str(home())}
-        old_head = _ask_for_restart(record, changed, env, timeout_s)
+        if control.runs_other_release(record):  # The new supervisor adopts Ray and the pools, as after a crash.
+            teardown.kill_supervisor(record)
+            record, _ = launch.ensure_supervisor(record, changed, _environment(), timeout_s)
+        old_head = _ask_for_restart(record, changed, with_our_imports(_environment()), timeout_s)
     return _bring_up(record, defaults, asked, reporter, attach=attach, old_head=old_head)
 
 

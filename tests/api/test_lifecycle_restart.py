@@ -6,17 +6,17 @@ import pytest
 
 from ray_notebook.api import lifecycle
 from ray_notebook.api.reporting import Reporter
-from ray_notebook.cluster import control, records
+from ray_notebook.cluster import control, launch, records
 from ray_notebook.errors import RayNotebookError
-from ray_notebook.host.paths import HOME_VARIABLE
 from ray_notebook.host.rpc import Unanswered
+from ray_notebook.host.same_release import RELEASE
 
 
 class RestartAsked(Exception):
     """The stand-in raises this with the parameters of a request to restart."""
 
 
-def restart(monkeypatch, *, force, answers_snapshot=True):
+def restart(monkeypatch, *, force, answers_snapshot=True, release=RELEASE):
     record = replace(records.for_name("default"), state="running")
     record.save()
 
@@ -25,7 +25,8 @@ def restart(monkeypatch, *, force, answers_snapshot=True):
             raise RestartAsked(params)
         if op == "snapshot" and not answers_snapshot:
             raise Unanswered("timed out")
-        return {"ping": {}, "users": {"users": ["other.ipynb"]}, "snapshot": record.bare_snapshot().to_dict()}[op]
+        replies = {"ping": {"release": release}, "users": {"users": ["other.ipynb"]}}
+        return {**replies, "snapshot": record.bare_snapshot().to_dict()}[op]
 
     monkeypatch.setattr(control, "call", call)
     lifecycle.restart_with({"name": "default"}, force, Reporter(), attach=False)
@@ -43,9 +44,10 @@ def test_an_idle_notebook_does_not_prevent_a_restart(home, monkeypatch):
         restart(monkeypatch, force=False)
 
 
-def test_a_restart_names_the_home_folder_by_its_absolute_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(HOME_VARIABLE, "home-of-a-restart")
-    with pytest.raises(RestartAsked) as asked:
-        restart(monkeypatch, force=True)
-    assert asked.value.args[0]["env"][HOME_VARIABLE] == str(tmp_path / "home-of-a-restart")
+@pytest.mark.parametrize(("release", "replaced"), [(RELEASE, False), (None, True)])
+def test_a_restart_replaces_only_a_supervisor_of_another_release(home, monkeypatch, release, replaced):
+    started = []
+    monkeypatch.setattr(launch, "ensure_supervisor", lambda record, *rest: (started.append(record) or record, False))
+    with pytest.raises(RestartAsked):
+        restart(monkeypatch, force=True, release=release)
+    assert bool(started) == replaced
