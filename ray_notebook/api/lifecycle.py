@@ -199,6 +199,7 @@ def _start_and_attach(record: ClusterRecord, request: _StartRequest) -> ClusterR
         finally:  # Variables are saved even if Ray fails.
             own.configure_saving(chosen)
         _import_ray(record, request, created)
+        reporter.prepare()
         request = replace(request, old_head=request.old_head or own.lost_head())
         record = _wait_until_running(record, request)
         own.attach(record, chosen, set(request.asked), reporter)

@@ -2,7 +2,6 @@
 
 import ast
 import contextvars
-import importlib
 import logging
 import os
 import re
@@ -32,13 +31,13 @@ _ASKS_FOR_NO_RESTORE = re.compile(r"%ray_(re)?start\b.*--no[-_]restore|start\(.*
 _log = logging.getLogger(__name__)
 
 
-def prepare() -> None:
+def prepare(shell: Any) -> None:
     """Import all of our code that a restore needs.
 
     Ray is left out, because the first cell may yet set a variable that Ray reads at import, or upgrade a package.
     """
     session.import_saving()
-    importlib.import_module("ray_notebook.ipython.live")
+    KernelFront(shell, None).prepare()
 
 
 class LazyRestore:

@@ -54,7 +54,7 @@ def _load_while_idle() -> None:
             if _before_first_cell in shell.events.callbacks["pre_run_cell"] and _may_have_crashed(shell):
                 from ray_notebook.ipython.lazy_restore import prepare
 
-                prepare()
+                prepare(shell)
     finally:
         sys.path[:] = path
 
