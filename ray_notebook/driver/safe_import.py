@@ -5,6 +5,7 @@ import faulthandler
 import hashlib
 import importlib
 import importlib.util
+import json
 import logging
 import os
 import select
@@ -23,6 +24,7 @@ from ray_notebook.driver.log_filter import without_info_lines
 from ray_notebook.engine import compat
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.collector import collection_paused
+from ray_notebook.host.files import write_json
 from ray_notebook.host.processes import describe_exit
 from ray_notebook.host.suppressed import log_error, logged
 
@@ -52,11 +54,12 @@ def import_ray(proofs: Path, timeout_s: float) -> None:
     if "ray" in sys.modules:
         return
     proof = proofs / _import_fingerprint()
-    if sys.platform == "linux" and not proof.exists():
+    loaded = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
+    if sys.platform == "linux" and not _worked_beside(loaded, proof):
         _try_import_in_fork(timeout_s)
         with logged(_log, "noting that Ray can be imported", OSError):
             proofs.mkdir(exist_ok=True)
-            proof.touch()
+            write_json(proof, sorted(loaded))
     try:
         # On import, Ray 2.52 to 2.61 log a request for a newer ipywidgets than Colab can have.
         with without_info_lines("ray.widgets.util"), _interrupt_held(), collection_paused():
@@ -87,18 +90,30 @@ def _interrupt_held() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
+def _worked_beside(loaded: set[str], proof: Path) -> bool:
+    """Return whether the last trial had all these packages loaded. After a crash, a kernel has fewer than before."""
+    try:
+        return loaded.issubset(json.loads(proof.read_bytes()))
+    except (OSError, ValueError):
+        return False
+
+
 def _import_fingerprint() -> str:
-    """Return a hash of what decides whether the import works: packages, loaded modules and variables."""
+    """Return a hash of what else decides whether the import works: packages, the user's modules and variables."""
     # Ray (2.52 to 2.61) ends the process on import if one of its settings, such as RAY_health_check_period_ms, is bad.
     facts: list[object] = [sorted(item for item in os.environ.items() if item[0].startswith(_DECIDING_VARIABLES))]
-    facts.append(sorted({name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names))
     for entry in sys.path:
         with contextlib.suppress(OSError):
             if entry.endswith("-packages"):
                 facts.append(os.stat(entry).st_mtime_ns)
             else:
-                facts.append(sorted(n for n in os.listdir(entry or ".") if n.endswith(".py") or "." not in n))
+                facts.append(sorted(name for name in os.listdir(entry or ".") if _is_module(entry, name)))
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+def _is_module(folder: str, name: str) -> bool:
+    """A folder without `__init__.py`, such as one of results, runs no code and hides no package."""
+    return name.endswith(".py") or (name.isidentifier() and os.path.exists(os.path.join(folder, name, "__init__.py")))
 
 
 def _try_import_in_fork(timeout_s: float) -> None:
