@@ -63,6 +63,11 @@ class LoopService(KernelService):
             )
         if checkpointer is None:
             return
+        if self._offered and digest_of(cell.source) == self._offered and (offer := self._find()) and offer.usable:
+            tell(
+                f"This cell now starts again from its first line. To go on {offer.usable.position.place} instead, "
+                "interrupt it and run: %ray_state resume --overwrite"
+            )
         if self._later and self._later.needs_checkpoint:
             with progress_line() as progress:
                 checkpointer.flush(progress=progress)
