@@ -124,7 +124,7 @@ def _why_not_held(record: ClusterRecord) -> str | None:
         return None
     if not record.is_supervised():
         return "the cluster's supervisor is gone. Run %ray_start to start a new one."
-    return "the cluster's supervisor cannot keep them, as after an upgrade. Run %ray_stop and then %ray_start."
+    return "the cluster's supervisor cannot keep them, as after an upgrade. Run %ray_restart once its work has ended."
 
 
 def sections(kept: list[KeptWork], now: float) -> list[ReportSection]:
