@@ -76,9 +76,9 @@ class Conditions:
         if max(account.unexplained) > 0:
             account.guess(texts, list(self._watcher.logs), self._most_about_the_machine())
         if account.unexplained.written > 0:
-            raise Unaccounted("it writes to a file that its arguments do not name")
+            raise Unaccounted("it seems to write to a file that its arguments do not name")
         if account.unexplained.read > 0 and not self._is_about_the_machine(account.unexplained.read):
-            raise Unaccounted("it reads a file that its arguments do not name")
+            raise Unaccounted("it seems to read a file that its arguments do not name")
         account.add_earlier(earlier.perhaps_kept(activity.sights))
         return self._completed(account, activity, texts)
 

@@ -95,8 +95,8 @@ HARMLESS = {
 }
 
 NOT_KEPT = {
-    "it reads a file that its arguments do not name": (LARGE, "natively('../large', 'read')"),
-    "it writes to a file that its arguments do not name": ("", "natively('../out', 'write')"),
+    "it seems to read a file that its arguments do not name": (LARGE, "natively('../large', 'read')"),
+    "it seems to write to a file that its arguments do not name": ("", "natively('../out', 'write')"),
     "it starts a program": ("", "os.system('true')"),
     "it uses a pipe or a device": ("os.mkfifo('pipe')", "os.close(os.open('pipe', os.O_RDWR))"),
     "it names remote storage": ("texts = [\"select * from 's3://bucket/table'\"]", ""),
