@@ -57,7 +57,7 @@ class TaskWatch(KernelService):
 
     def __init__(self, kernel: KernelParts) -> None:
         super().__init__(kernel)
-        self._patches = Patches()
+        self._patches, self._while_connected = Patches(), Patches()
         # It is held while another thread asks Ray, since Ray must not disconnect meanwhile.
         self._lock = threading.RLock()
         self._log_file: Path | None = None
@@ -82,10 +82,10 @@ class TaskWatch(KernelService):
         assert job_id is not None
         if self._results is None:
             self._results = own_tasks.ResultWatcher(self._errors)
-            self._results.install(self._patches)
             own_tasks.on_submission(self._patches, self._submitted)
             self._note_sources_when_compiled()
         self._results.clear()
+        self._results.install(self._while_connected)
         self._errors.clear()
         self._log_file, self._seen_files = cell_log.path_of(record, job_id), set()
         self._earlier, self._cell, self._posted, self._ray_thread = [], None, [], None
@@ -96,7 +96,8 @@ class TaskWatch(KernelService):
         self._server = rpc.Server(cell_log.socket_of(record, job_id), ops, "ray-notebook-inspect")
 
     def ray_disconnecting(self) -> None:
-        """Stop answering, and stop calling Ray."""
+        """Stop answering and calling Ray. If the kernel goes to another Ray, that one reports its own errors."""
+        self._while_connected.undo()
         with self._lock:
             server, self._server, self._log_file = self._server, None, None
         if server:

@@ -195,5 +195,8 @@ def test_another_address_goes_to_stock_ray(kernel, user):
         f"ray.init({other['address']!r});"
     )
     assert kernel.value("ray.cluster_resources()['CPU']") == 1
+    fail = "failed = ray.remote(lambda: 1 / 0).remote(); ray.wait([failed]);"
+    assert "%ray_inspect" not in kernel.run(fail).text  # That command could not show the error.
     kernel.run("ray.shutdown(); ray.init();")
     assert kernel.value("ray.cluster_resources()['CPU']") == 2
+    assert "%ray_inspect errors" in kernel.run(fail).text
