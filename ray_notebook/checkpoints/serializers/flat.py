@@ -25,7 +25,9 @@ _SLICE_BYTES = 8 << 20
 # Reading an object writes its reference count, which in a fork copies its page. Only ending the process
 # gives those pages back, so each batch gets a process of its own.
 _ISOLATE_FROM_ITEMS = 100_000
-_BATCH_ITEMS = 64 * _SLICE_ITEMS
+_BATCH_SLICES = 64
+# Each process costs as much as the kernel is large, so their number must not grow with the container too.
+_MOST_BATCHES = 16
 
 
 def is_atom(value: object) -> bool:
@@ -39,7 +41,8 @@ def put(container: Any, chunks: Chunks, isolate: Isolate) -> Blob | None:
     sample = container.values() if type(container) is dict else container
     if not ATOMS.issuperset(map(type, islice(sample, 100))):
         return None
-    step = len(container) if type(container) in (dict, set) else _BATCH_ITEMS
+    batch_items = max(_BATCH_SLICES, len(container) // (_MOST_BATCHES * _SLICE_ITEMS)) * _SLICE_ITEMS
+    step = len(container) if type(container) in (dict, set) else batch_items
     blob: Blob = []
     for start in range(0, len(container), step):
         work = partial(_put_slices, _slices(container, start, start + step), chunks)
