@@ -258,9 +258,10 @@ def test_undo_takes_back_the_last_change_and_then_itself(either):
 
 
 def test_undo_sees_that_a_variable_holds_another_part_of_the_same_value(either):
-    either.run("results = [[1], [2]]").run("best = [results[0]]").run("best[0] = results[1]")
+    either.run("results = [[1], [2], [3]]")
+    either.run("best = [results[0]]").run("best[0] = results[1]").run("_ = results[2]")
     assert either.checkpointer.undo().cell.count == 2
-    either.run("assert best[0] is results[0] and results == [[1], [2]]")
+    either.run("assert best[0] is results[0] and results == [[1], [2], [3]]")
 
 
 def test_a_look_at_a_frame_is_not_the_change_that_an_undo_takes_back(new_cells):

@@ -35,4 +35,4 @@ def changed(base: Checkpoint, entries: Mapping[str, Entry]) -> set[str]:
         for name, old in base.entries.items()
         if (new := entries.get(name)) and new.needs == old.needs and not (old.reason or new.reason or new.is_class)
     }
-    return reachable(differing(base.entries, entries), Links(entries).holders, among=compared)
+    return reachable(differing(base.entries, entries, ignore_looks=True), Links(entries).holders, among=compared)

@@ -32,7 +32,8 @@ def commit(
 
     `grew` says that `checkpoint` has brought new chunks. A fault in the history never fails the save.
     """
-    changed = not differing(base.entries, checkpoint.entries).isdisjoint((*base.names(), *checkpoint.names()))
+    names = (*base.names(), *checkpoint.names())
+    changed = not differing(base.entries, checkpoint.entries, ignore_looks=True).isdisjoint(names)
     if root:
         make_room(root, 0)
     manifest.write(folder, checkpoint, changed=changed)

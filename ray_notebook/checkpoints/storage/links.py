@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 
+from ray_notebook.checkpoints.storage.chunks import blob_size
 from ray_notebook.checkpoints.storage.manifest import Entry
 from ray_notebook.host.graphs import reachable
 
@@ -65,17 +66,22 @@ def could_name(entries: Mapping[str, Entry], names: Iterable[str]) -> set[str]:
     return reachable(names, lambda name: (*entries[name].reads, *entries[name].needs) if name in entries else ())
 
 
-def differing(one: Mapping[str, Entry], other: Mapping[str, Entry]) -> set[str]:
-    """Return the keys that only one side has, and those whose stored values are not the same."""
+def differing(one: Mapping[str, Entry], other: Mapping[str, Entry], *, ignore_looks: bool = False) -> set[str]:
+    """Return the keys that only one side has, and those whose stored values may not be the same.
+
+    An entry names an inner part of another by its place among the exports of that other. Merely showing a part adds it
+    to those, so with `ignore_looks`, exports that have grown or shrunk are no difference.
+    """
+
+    def has_same_exports(key: str) -> bool:
+        first, second = one[key].exports, other[key].exports
+        return first == second or (ignore_looks and blob_size(first) != blob_size(second))
 
     def is_same(key: str) -> bool:
         first, second = one[key], other[key]
         if first.content() != second.content() or set(first.needs) != set(second.needs):
             return False
-        # An entry names an inner part of another by its place among the exports of that other.
-        return all(
-            each in one and each in other and one[each].exports == other[each].exports for each in first.parts_of
-        )
+        return all(each in one and each in other and has_same_exports(each) for each in first.parts_of)
 
     return (one.keys() ^ other.keys()) | {key for key in one.keys() & other.keys() if not is_same(key)}
 
