@@ -62,6 +62,13 @@ def reseed(environment: dict[str, Any], chunks: Chunks, but: Collection[str] = (
     return [name for name in states if name in but]
 
 
+def changed_since(environment: dict[str, Any], chunks: Chunks) -> list[str]:
+    """Return the modules whose global random generators no longer have their saved states."""
+    stored = _stored_states(environment, chunks)
+    now = random_states([name for name in MODULES if name in stored])
+    return [name for name, state in now.items() if pickle.dumps(state) != stored[name]]
+
+
 def set_state(name: str, pickled: bytes) -> None:
     """Give the global generator of the module `name` a state. Another version of the library may refuse it."""
     with logged(_log, f"setting the state of {name}"):

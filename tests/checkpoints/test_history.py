@@ -159,6 +159,13 @@ def test_what_an_undo_could_not_bring_back_is_replaced_only_on_request(cells):
     assert go_back(cells, 1, overwrite=True).removed == ["b"] and cells.namespace["a"] == [1]
 
 
+def test_going_back_names_the_random_generators_that_have_been_used_since(cells):
+    cells.run("import numpy as np; np.random.seed(0); a = [1]").run("a = [2]")
+    assert "numpy.random" not in " ".join(go_back(cells, 1).notes)
+    cells.run("a = [np.random.rand()]")
+    assert "`numpy.random` will now draw other numbers" in " ".join(go_back(cells, 1).notes)
+
+
 def test_a_variable_that_was_last_read_before_the_cell_is_named(cells):
     cells.run("import time\nclass Slow:\n    def __reduce__(self):\n        end = time.thread_time() + 0.04\n"
               "        while time.thread_time() < end: pass\n        return list, ()\nslow = [Slow()]")  # fmt: skip

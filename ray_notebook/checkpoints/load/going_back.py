@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_notebook.checkpoints import random_states
 from ray_notebook.checkpoints.devices import health
 from ray_notebook.checkpoints.load import restoring
 from ray_notebook.checkpoints.load.restoring import Restored
 from ray_notebook.checkpoints.notices import listed
 from ray_notebook.checkpoints.reports import Progress, RestoreReport, Variable
 from ray_notebook.checkpoints.storage import verdicts
+from ray_notebook.checkpoints.storage.chunks import Chunks
 from ray_notebook.checkpoints.storage.links import Links, differing, with_sharers
 from ray_notebook.checkpoints.storage.manifest import Checkpoint, Entry
 from ray_notebook.errors import RayNotebookError
@@ -102,6 +104,11 @@ def go_back(
         )
     if with_actors := sorted(name for name in back | todo.same if then.entries[name].actors):
         report.notes.append(f"Actors do not go back, so those in {listed(with_actors)} are as they are now.")
+    if names is None and (moved := random_states.changed_since(then.environment, Chunks(folder))):
+        report.notes.append(
+            f"Random generators do not go back, so {listed(moved)} will now draw other numbers than after that cell. "
+            "To repeat a seeded run, run its cells again from the one that sets the seed."
+        )
     return restored
 
 
