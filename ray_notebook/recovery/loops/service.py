@@ -184,7 +184,7 @@ class LoopService(KernelService):
             checkpointer.flush(progress=progress)
             variables = Variables(self._namespace, lambda: self.kernel.shell.user_ns_hidden).all()
             before = later_changes.entries_of(offer.run.folder)
-            plan = resuming.plan_resume(saved, before, variables.keys(), later.changed(variables))
+            plan = resuming.plan_resume(saved, before, variables.keys(), later.changed(variables), overwrite=overwrite)
             del variables
             if plan.missing:
                 reasons = "".join(f"\n  {name}: {reason}" for name, reason in plan.missing.items())

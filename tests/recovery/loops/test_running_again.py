@@ -12,6 +12,8 @@ for turn in range(4):
         os.mkdir("crashed")
         ctypes.string_at(0)
     turns.append(turn)
+    if turn < 2:
+        best = turn
     if turn == 0 and os.path.exists("crashed"):
         raise KeyboardInterrupt
 """
@@ -30,7 +32,7 @@ def test_a_cell_that_starts_again_says_how_to_go_on_from_its_save_instead(shared
         assert "starts again from its first line. To go on after turn 2 of the loop in line 1" in told
         resumed = kernel.run(re.search(r"interrupt it and run: (.*)", told)[1])
         assert "starts again" not in resumed.text
-        assert kernel.value("turns") == [0, 1, 2, 3]
+        assert kernel.value("turns, best") == [[0, 1, 2, 3], 1]
         assert "starts again" not in kernel.run(LOOP, check=False).text
     finally:
         shared.close_kernels()
