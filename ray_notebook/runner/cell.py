@@ -13,7 +13,7 @@ from typing import Any
 from ray_notebook.checkpoints import names_read
 from ray_notebook.checkpoints.cell_names import EVERYTHING, names_used, words
 from ray_notebook.checkpoints.save.variables import Variables
-from ray_notebook.checkpoints.serializers.pickling import has_identity
+from ray_notebook.checkpoints.serializers.identity import has_identity
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.recovery import cell_syntax
 from ray_notebook.runner.sharing import Sharing

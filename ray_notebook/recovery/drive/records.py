@@ -121,7 +121,7 @@ def digest_of(folder: Path) -> str:
     found = checkpoints_in(folder)
     parts: list[Any] = [
         [
-            {name: (entry.content(), entry.ref_table) for name, entry in checkpoint.entries.items()},
+            {name: (entry.content(), entry.ref_table, *entry.exports) for name, entry in checkpoint.entries.items()},
             checkpoint.environment,
             each != folder and checkpoint.number,  # A running cell also has a position.
         ]

@@ -37,7 +37,7 @@ def untouched_in(run: Path, crashed: Path) -> set[str]:
     if run == crashed:
         return set(entries)
     digests = _read(run, crashed)
-    return {name for name, digest in digests.items() if name in entries and digest in (None, _digest(entries[name]))}
+    return {name for name, digest in digests.items() if name in entries and digest in (None, _digest(entries, name))}
 
 
 class LaterChanges:
@@ -65,7 +65,7 @@ class LaterChanges:
         entries, fresh, self._fresh = entries_of(self.own), self._fresh, {}
         self._write(
             {
-                name: _digest(entries[name]) if name in entries and entries[name].identity == identity else "rebound"
+                name: _digest(entries, name) if name in entries and entries[name].identity == identity else "rebound"
                 for name, identity in fresh.items()
             }
         )
@@ -79,7 +79,7 @@ class LaterChanges:
                 return True
             if name not in now or now[name].identity != id(value):
                 return False
-            return name in untouched or (name in then and _digest(now[name]) == _digest(then[name]))
+            return name in untouched or (name in then and _digest(now, name) == _digest(then, name))
 
         return {name for name, value in variables.items() if not is_same(name, value)}
 
@@ -97,5 +97,7 @@ def _read(run: Path, crashed: Path) -> dict[str, str | None]:
     return {}
 
 
-def _digest(entry: Entry) -> str:
-    return xxhash.xxh3_64_hexdigest(ascii(entry.content()).encode())
+def _digest(entries: Mapping[str, Entry], name: str) -> str:
+    # An entry names a part of another by its place among the exports of that other.
+    parts = "".join(ascii(entries[other].exports) for other in sorted(entries[name].parts_of) if other in entries)
+    return xxhash.xxh3_64_hexdigest((ascii(entries[name].content()) + parts).encode())

@@ -7,7 +7,7 @@ from typing import Any
 from ray_notebook.checkpoints import cell_names, environment, random_states, settings
 from ray_notebook.checkpoints.load import restoring
 from ray_notebook.checkpoints.reports import Progress
-from ray_notebook.checkpoints.storage import store
+from ray_notebook.checkpoints.storage import links, store
 from ray_notebook.checkpoints.storage.chunks import Chunks
 from ray_notebook.checkpoints.storage.manifest import Entry
 from ray_notebook.errors import RayNotebookError
@@ -62,12 +62,8 @@ class Resumption:
 def changed_by_the_cell(saved: SavedCell, before: Mapping[str, Entry]) -> set[str]:
     """Return the variables that are new in the save, or that differ from their entries `before` the cell."""
     entries = saved.checkpoint.entries
-    return {
-        name
-        for name in saved.variables()
-        if name not in before
-        or (entries[name].content(), entries[name].ref_table) != (before[name].content(), before[name].ref_table)
-    }
+    changed = links.differing(before, entries)
+    return {name for name in saved.variables() if name in changed or entries[name].ref_table != before[name].ref_table}
 
 
 def plan_resume(

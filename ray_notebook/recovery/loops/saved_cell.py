@@ -10,10 +10,9 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ray_notebook.checkpoints.storage import manifest, store
+from ray_notebook.checkpoints.storage import links, manifest, store
 from ray_notebook.checkpoints.storage.chunks import Chunks
 from ray_notebook.checkpoints.storage.manifest import Checkpoint
-from ray_notebook.host.graphs import reachable
 from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.records import read_record, write_record
 from ray_notebook.host.suppressed import logged
@@ -84,8 +83,7 @@ class SavedCell:
     def needed(self) -> set[str]:
         """Return the entries that the rest of the cell may use, also through functions and other values."""
         entries = self.checkpoint.entries
-        roots = [*self.position.needed, LOOP_STATE]
-        found = reachable(roots, lambda name: (*entries[name].reads, *entries[name].needs), among=entries)
+        found = links.could_name(entries, [*self.position.needed, LOOP_STATE]) & entries.keys()
         return {name for name in found.difference(self.position.with_recipes) if ":" not in name}
 
     def unsaved(self) -> dict[str, str]:

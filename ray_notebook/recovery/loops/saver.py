@@ -11,9 +11,9 @@ from typing import Any
 
 from ray_notebook.checkpoints import cell_names
 from ray_notebook.checkpoints.devices import health
+from ray_notebook.checkpoints.error_text import describe
 from ray_notebook.checkpoints.reports import Cell
 from ray_notebook.checkpoints.save.builder import SaveRequest
-from ray_notebook.checkpoints.save.failures import describe
 from ray_notebook.checkpoints.save.save_process import ExtraSteps
 from ray_notebook.checkpoints.save.save_queue import SaveQueue
 from ray_notebook.checkpoints.save.variables import Variables

@@ -275,6 +275,16 @@ for n in range(2):
     assert cell.saves()[0].skipped_settings() == named
 
 
+def test_taking_another_part_of_a_variable_counts_as_a_change(new_cell):
+    cell = new_cell("results = [[1], [2]]; best = [results[0]]\ncrash(1)\nbest[0] = results[1]\ncrash(2)")
+    cell.run()
+    before = cell.saves()[0].checkpoint.entries
+    cell.run()
+    [saved] = cell.saves()
+    assert "best" in resuming.changed_by_the_cell(saved, before)
+    assert later_changes._digest(before, "best") != later_changes._digest(saved.checkpoint.entries, "best")
+
+
 SAMPLE = Path(__file__).parent / "sample-format-1"
 
 
