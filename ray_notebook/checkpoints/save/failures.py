@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ray_notebook.checkpoints.error_text import describe as describe
 from ray_notebook.checkpoints.serializers import refusals
 from ray_notebook.checkpoints.storage.chunks import on_disk
 from ray_notebook.checkpoints.storage.manifest import Checkpoint, Entry, older_key

@@ -21,8 +21,7 @@ from ray_notebook.checkpoints.libraries.support import Caveat, Later, Reduced, S
 from ray_notebook.checkpoints.serializers import arrays, comparison, definitions, flat, instances, refusals, source_text
 from ray_notebook.checkpoints.serializers.credentials import holds_credential
 from ray_notebook.checkpoints.serializers.flat import ATOMS
-from ray_notebook.checkpoints.serializers.identity import LONG_TEXT, is_imported_module
-from ray_notebook.checkpoints.serializers.identity import has_identity as has_identity
+from ray_notebook.checkpoints.serializers.identity import LONG_TEXT, has_identity, is_imported_module
 from ray_notebook.checkpoints.serializers.omissions import Replacement
 from ray_notebook.checkpoints.serializers.refusals import Refused, Unprepared
 from ray_notebook.checkpoints.storage.chunks import Blob, BlobWriter, Chunks
