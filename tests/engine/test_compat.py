@@ -191,9 +191,10 @@ def test_the_pins_the_floor_and_the_manual_agree_with_the_tested_versions():
     assert f"ray=={pin}" in (ROOT / "binder/pins.txt").read_text().split()
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert f"ray>={compat.format_version(compat.OLDEST_RAY)}" in required
-    manual = (ROOT / "docs/doctor.md").read_text().lower()
+    manual = (ROOT / "docs/support.md").read_text().lower()
     for library, versions in compat.TESTED.items():
-        assert f"| {library.lower()} | {' to '.join(dict.fromkeys(map(compat.format_version, versions)))} |" in manual
+        tested = " to ".join(dict.fromkeys(map(compat.format_version, versions)))
+        assert f"| {library.lower()} | real | {tested} |" in manual
 
 
 def test_an_untested_ray_is_named_once_and_works_without_forked_workers(user, new_kernel, tmp_path):
