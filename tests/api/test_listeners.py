@@ -1,5 +1,6 @@
 """The security page lists exactly the ports and sockets that a default cluster opens."""
 
+import contextlib
 import re
 import socket
 import sys
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from ray_notebook.host.network import is_loopback
+from support.waiting import wait_for
 from support.wheels import CHECKOUT
 
 ONLY_ON_FURTHER_NODES = {"relay"}
@@ -44,18 +46,22 @@ def test_the_security_page_lists_what_a_default_cluster_listens_on(shared):
     driver = psutil.Process(kernel.pid)
     jupyters = listeners(driver)
     kernel.run("%load_ext ray_notebook\n%ray_start --quiet\nimport ray")
-    kernel.run("@ray.remote\nclass Actor:\n    pid = lambda self: __import__('os').getpid()\nactor = Actor.remote()")
-    actor = psutil.Process(kernel.value("ray.get(actor.pid.remote())"))
-
-    ports, paths = [("driver", listeners(driver) - jupyters)], set()
-    for process in {driver, actor, *shared.ray_processes()}:
-        try:
-            paths |= {Path(c.laddr) for c in process.net_connections("unix") if c.laddr}
-            ports += [(kind_of(process), listeners(process))] if process != driver else []
-        except psutil.NoSuchProcess:  # Ray ends idle workers.
-            continue
+    kernel.run("@ray.remote\nclass Actor:\n    ping = lambda self: 1\nactor = Actor.remote()")
+    kernel.run("ray.get(actor.ping.remote())")
 
     listed = {(row[0], int(row[1])) for row in table_rows("Ports of every cluster")}
+    ports, paths = [], set()
+
+    def measure():
+        ports[:] = [("driver", listeners(driver) - jupyters)]
+        for process in {driver, *shared.ray_processes()}:
+            with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers.
+                paths.update(Path(c.laddr) for c in process.net_connections("unix") if c.laddr)
+                ports.extend([(kind_of(process), listeners(process))] if process != driver else [])
+        return {(kind, len(found)) for kind, found in ports if found}
+
+    with contextlib.suppress(AssertionError):  # The next statement shows the difference.
+        wait_for(lambda: measure() == listed, 30)  # A worker that is starting has a port before it has its title.
     assert {(kind, len(found)) for kind, found in ports if found} == listed
     for _, found in ports:
         assert all(kind == socket.SOCK_STREAM and is_loopback(ip.removeprefix("::ffff:")) for kind, ip, _ in found)
