@@ -5,6 +5,7 @@ This module imports Ray, so import it only where that is allowed.
 
 import atexit
 import copy
+import faulthandler
 import functools
 import logging
 import sys
@@ -206,6 +207,8 @@ class Attachment:
             finally:  # also after an interrupt, since the guard no longer protects this connection
                 connection.disconnect(self._stock_shutdown)
                 self.job_id = None
+                # Ray has just removed the handlers of fatal signals. Only after this does `enable` put them back.
+                faulthandler.disable()
 
     def _leave_lost(self) -> None:
         _log.debug("Ray went away, so this process disconnects")

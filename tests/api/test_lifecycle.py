@@ -101,9 +101,9 @@ def test_no_interrupt_restart_or_kill_of_a_kernel_reaches_ray(user, kernel):
 
 
 def test_stop_leaves_no_process_and_undoes_our_changes(shared, user, kernel):
-    kernel.run("import os, signal, sys, threading, ray")
+    kernel.run("import faulthandler, os, signal, sys, threading, ray")
     state = (
-        "[dict(os.environ), id(ray.init), id(ray.shutdown), id(ray.wait),"
+        "[dict(os.environ), id(ray.init), id(ray.shutdown), id(ray.wait), faulthandler.is_enabled(),"
         " [str(finder) for finder in sys.meta_path if 'held_sources' not in str(finder)],"  # That one stays.
         " {k: len(v) for k, v in get_ipython().events.callbacks.items()},"
         " [str(signal.getsignal(n)) for n in range(1, 64) if n not in (32, 33)]]"
