@@ -16,6 +16,7 @@ PACKAGE = Path(ray_notebook.__file__).parent
 FIRST_USES = [
     *(f"commands/{verb}" for verb in (*commands.MAGIC_VERBS, *commands.CELL_VERBS)),
     *("ipython/run_magic", "state", "inspect", "jobs", "workers", "tune/__init__", "rl/__init__"),
+    "api/__init__",
 ]
 OLD_KERNEL = """
 import sys, types, ray_notebook.ipython, ray_notebook.host.paths
