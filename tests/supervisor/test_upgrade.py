@@ -66,11 +66,18 @@ def test_the_releases_cluster_works_with_the_present_code(user, new_kernel, inst
     ]
     wait_for_workers(user, 1)
     run_job(user, old, "before")
-    old.shutdown(now=False)
     first = user.record()
 
     shutil.rmtree(installed)
     shutil.copytree(PACKAGE, installed, ignore=shutil.ignore_patterns("__pycache__"))
+
+    old.run("import numpy\nlate = ray.put({'a': numpy.arange(100_000), 'b': ray.get(ray.remote(lambda: 7).remote())})")
+    for cell in ("%ray_state save", "%ray_stop", "import ray_notebook.state"):
+        assert "needs a restart of the kernel" in old.run(cell, check=False).error
+    old.restart()
+    old.run(f"{START}\n%ray_state restore")
+    assert old.value("[before, ray.get(late)['b'], len(ray.get(late)['a'])]") == ["before", 7, 100_000]
+    old.shutdown(now=False)
 
     kernel = new_kernel(env={"JPY_SESSION_NAME": str(user.work / "new.ipynb")})
     assert "Attached to" in kernel.run(f"{START}\n{TASKS}\nos.environ['LATE'] = 'seen'").text
@@ -87,6 +94,8 @@ def test_the_releases_cluster_works_with_the_present_code(user, new_kernel, inst
     assert user.status()["error"] is None
     assert "before" in kernel.run("%ray_status").text
     run_job(user, kernel, "after")
+
+    assert "run %ray_restart" in kernel.run("%ray_inspect", check=False).error
 
     flag = user.work / "running"
     kernel.run(f"endless = forever.remote({str(flag)!r})")
@@ -118,6 +127,14 @@ def test_the_releases_cluster_works_with_the_present_code(user, new_kernel, inst
     run_job(user, kernel, "restarted")
     status = wait_for(lambda: (seen := user.status())["resources"].get("CPU", {}).get("total") == 4 and seen)
     assert not [notice for notice in status["notices"] if "Ray has not answered" in notice]
+
+    kernel.run("ref = ray.put(5)")
+    kernel.run("from ray_notebook.checks.clusters import clusters")
+    assert "%ray_restart" in kernel.value("next(clusters()).fix")
+    kernel.run("%ray_restart")
+    assert not ProcessId.from_dict(first["supervisor"]).alive() and user.record()["options"] == first["options"]
+    wait_for_workers(user, 2)
+    assert kernel.value("[ray.get(ref), on_each_node()]") == [5, ["seen"] * 3]
 
     supervisor, *others = user.ray_processes()
     processes = [ProcessId.of(process.pid) for process in (supervisor, *others, *supervisor.children(recursive=True))]
