@@ -12,6 +12,7 @@ import types
 from typing import Literal
 
 from ray_notebook.checkpoints.serializers.refusals import is_installed
+from ray_notebook.checkpoints.settings.table import GROUPS
 from ray_notebook.recovery.rebuilding.syntax import Use
 
 Effect = Literal["changes", "may change", "reads", "unknown"]
@@ -181,8 +182,9 @@ def may_act_on_module(use: Use, package: str, value: object) -> bool:
         return True
     if package == "ray_notebook" or _SEEDING.fullmatch(use.verb) or not (use.call is None or use.is_statement):
         return False
-    if _has_saved_options(package):  # Of the standard library, only the usual options are saved.
-        return package in sys.stdlib_module_names and use.verb.startswith("set") and len(use.path) < 2
+    if _has_saved_options(package):
+        is_unsaved = package in sys.stdlib_module_names and all(group.module != package for group in GROUPS.values())
+        return is_unsaved and use.verb.startswith("set") and len(use.path) < 2
     return on_object(use, None) != "reads"
 
 

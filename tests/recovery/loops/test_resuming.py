@@ -247,8 +247,9 @@ def test_code_runs_with_nothing_but_the_names_that_it_is_said_to_need(seed):
         *((text, False) for text in ("np.set_printoptions(2)", "np.save('a', rows)", "os.environ['A'] = 'b'")),
         *((text, False) for text in ("decimal.getcontext().prec = 28", "tool.save(rows)", "x = tool.compute()")),
         *((text, True) for text in ("tool.pandas()", "tool.anything()", "tool.get_config().level = 1", "np.own = 1")),
-        *((text, True) for text in ("socket.setdefaulttimeout(1)", "prepare()", "x = prepare()", "without_source()")),
+        *((text, True) for text in ("gc.set_threshold(1)", "prepare()", "x = prepare()", "without_source()")),
         ("get_ipython().run_line_magic('load_ext', 'autoreload')", True),
+        ("socket.setdefaulttimeout(1)", False),
         ("get_ipython().run_line_magic('cd', 'data')", False),
     ],
 )
@@ -263,15 +264,15 @@ def test_only_statements_that_may_set_something_in_a_module_are_named(tmp_path, 
 
 def test_of_the_loop_that_goes_on_only_assignments_are_named(new_cell):
     cell = new_cell("""
-import sys, colorsys
-sys.setswitchinterval(sys.getswitchinterval())
+import gc, colorsys
+gc.set_debug(gc.get_debug())
 for n in range(2):
     colorsys.ONE_THIRD *= 1
-    sys.setrecursionlimit(sys.getrecursionlimit())
+    gc.set_threshold(*gc.get_threshold())
     if n: crash()
 """)
     cell.run()
-    named = ["sys.setswitchinterval(sys.getswitchinterval())", "colorsys.ONE_THIRD *= 1"]
+    named = ["gc.set_debug(gc.get_debug())", "colorsys.ONE_THIRD *= 1"]
     assert cell.saves()[0].skipped_settings() == named
 
 
