@@ -61,10 +61,20 @@ def featurize(part):
 features = ray.get([featurize.remote(part) for part in parts])""",
 ]
 
+TEXT_ON_SCREEN = """() => {
+    const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), range = new Range(), texts = [];
+    while (walker.nextNode()) {
+        range.selectNode(walker.currentNode);
+        const { top, bottom } = range.getBoundingClientRect();
+        if (bottom > 0 && top < innerHeight) texts.push(walker.currentNode.data);
+    }
+    return texts.join(' ');
+}"""
+
 
 def screenshot(lab):
     """A picture of the page, which must not show a path or the name of this machine."""
-    text = lab.page.locator("body").inner_text()
+    text = lab.page.evaluate(TEXT_ON_SCREEN)
     for private in (tempfile.gettempdir(), str(CHECKOUT), sys.base_prefix, socket.gethostname()):
         assert not re.search(rf"{re.escape(private)}\b", text), f"The page shows {private}:\n{text}"
     return Image.open(io.BytesIO(lab.page.screenshot())).convert("RGB")
@@ -121,7 +131,7 @@ def picture_sidebar(browser, server):
         lab.finish(index)
     lab.run(2)
     expect(lab.section("Tasks")).to_contain_text("of 400 done")
-    lab.page.wait_for_timeout(45_000)  # for the charts to fill
+    lab.page.wait_for_timeout(30_000)  # for the charts to fill
     lab.cell(1).evaluate("cell => cell.scrollIntoView()")
     return screenshot(lab)
 
