@@ -209,3 +209,15 @@ def test_a_magic_loses_its_secret_also_in_the_form_that_ipython_keeps(typed):
     assert credentials.redact(kept).count("\n") == kept.count("\n")
     harmless = re.sub("(?i)token|key|password", "MODE", kept)
     assert credentials.redact(harmless) == harmless
+
+
+@pytest.mark.parametrize("batch_bytes", [100_000, 300_000, 1 << 30])
+def test_a_buffer_that_is_read_in_batches_is_whole_and_checked_to_its_end(tmp_path, monkeypatch, batch_bytes):
+    monkeypatch.setattr(chunks, "_BATCH_BYTES", batch_bytes)
+    stored, data = chunks.Chunks(tmp_path), random.Random(0).randbytes(1_100_001)
+    stored.folder.mkdir()
+    blob = stored.put_buffer(memoryview(data))
+    assert stored.get_blob(blob) == data
+    (stored.folder / blob[-1]).write_bytes(bytes(chunks.blob_size(blob[-1:])))
+    with pytest.raises(chunks.Damaged):
+        stored.get_blob(blob)

@@ -1,12 +1,13 @@
 """Loading large arrays and frames on a second thread, while the first unpickles Python objects."""
 
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 from ray_notebook.checkpoints.crash_markers import CrashMarker
-from ray_notebook.checkpoints.storage.chunks import Chunks
+from ray_notebook.checkpoints.storage.chunks import READERS, Chunks
 from ray_notebook.checkpoints.storage.manifest import REF_PREFIX, Entry
 
 _FROM_BYTES = 8 << 20
@@ -30,6 +31,8 @@ class SecondThread:
     def __init__(self, store: Path, names: Iterable[str], load: Callable[[str, Chunks], list[Any]]) -> None:
         self.done = 0  # Bytes.
         self._store = store
+        # The caller keeps a core to itself, except while it waits.
+        self._cores = threading.Semaphore(max(1, READERS - 1))
         self._load = load
         self._closed = False
         self._marker = CrashMarker(store, "loading", "second")
@@ -46,8 +49,10 @@ class SecondThread:
         load = self._loads.pop(name, None)
         if load is None or load.cancel():
             return None
+        self._cores.release()
         while not wait([load], 0.1).done:
             waiting()
+        self._cores.acquire(blocking=False)
         return load.result()
 
     def close(self) -> None:
@@ -59,8 +64,10 @@ class SecondThread:
 
     def _work(self, name: str) -> list[Any] | None:
         self._marker.mark(name)
+        chunks = Chunks(self._store, self._tick)
+        chunks.cores = self._cores
         try:
-            return self._load(name, Chunks(self._store, self._tick))
+            return self._load(name, chunks)
         except Exception:  # The caller meets the same fault, and names it.
             return None
         finally:

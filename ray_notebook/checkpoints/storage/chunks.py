@@ -17,10 +17,14 @@ from ray_notebook.host.paths import is_private
 # A run of bytes, as the chunks that hold it. A chunk is "CHECKSUM-SIZE", or ":" and a few bytes in base64.
 Blob = list[str]
 
+READERS = min(4, os.cpu_count() or 1)
+"""The number of threads that fill one large buffer."""
+
 _INLINE_BYTES = 512
 _MIN_CHUNK_BYTES = 128 << 10
 _MAX_CHUNK_BYTES = 4 << 20
 _STREAM_CHUNK_BYTES = 1 << 20
+_BATCH_BYTES = 16 << 20
 
 
 class Damaged(Exception):
@@ -58,6 +62,7 @@ class Chunks:
         self._verify = verify
         self.folder = store / "chunks"
         self.tick = tick
+        self.cores: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # A reader holds this.
         self.before_write: Callable[[int], None] = lambda size: None
 
     def put(self, data: bytes | memoryview) -> str:
@@ -96,11 +101,18 @@ class Chunks:
         """Fill `target`. The files are copied and not mapped, as a mapped file that is cut short kills its reader."""
         ends = list(accumulate(map(_chunk_size, blob)))
         parts = [target[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-        if len(target) < 4 * _MAX_CHUNK_BYTES:
+        if len(target) < _BATCH_BYTES:
             self.tick(sum(map(self._read, blob, parts)))
             return
-        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-            for size in pool.map(self._read, blob, parts):
+        # Threads that filled adjacent chunks would both clear the same huge page.
+        step = max(1, len(blob) * _BATCH_BYTES // len(target))
+
+        def read_batch(first: int) -> int:
+            with self.cores:
+                return sum(map(self._read, blob[first : first + step], parts[first : first + step]))
+
+        with ThreadPoolExecutor(READERS) as pool:
+            for size in pool.map(read_batch, range(0, len(blob), step)):
                 self.tick(size)
 
     def get_blob(self, blob: Blob) -> bytearray:
