@@ -82,7 +82,6 @@ def test_a_call_in_the_cell_that_saw_the_raylet_die_raises(user, kernel):
 
 
 @pytest.mark.extended
-@pytest.mark.extended
 def test_a_save_that_takes_longer_than_ray_waits_for_its_drivers_does_not_end_the_kernel(user, kernel):
     kernel.run(f"{START} --quiet{SETUP}{GATE}\n%ray_state save")
     (user.work / "gate").touch()
@@ -96,6 +95,7 @@ def test_a_save_that_takes_longer_than_ray_waits_for_its_drivers_does_not_end_th
     assert kernel.value("int(ray.get(held[1])[-1])") == 199_999
 
 
+@pytest.mark.extended
 def test_an_awaited_ref_raises_and_sigterm_to_the_raylet_is_survived(user, kernel):
     kernel.run(START + " --quiet" + SETUP)
     waiting = kernel.send("await forever.remote('running')")
