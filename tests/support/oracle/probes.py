@@ -30,12 +30,12 @@ def flush():
 
 def save_everything():
     """Force a full save."""
-    _autosave().save()
+    _autosave().require_saving().save()
 
 
 def restore_report():
     """Return, as JSON, the names that the report of the restore gave for each reason."""
-    report = _autosave()._undoable_restore
+    report = _autosave()._open._undoable_restore
     return json.dumps(
         {
             "lost": [variable.name for variable in report.lost],
