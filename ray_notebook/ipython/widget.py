@@ -71,11 +71,11 @@ class WidgetCard:
         """Remove the widgets, and leave the picture of `last` or of the latest snapshot."""
         self._snapshot = last or self._snapshot
         self._cell.update_display(self._id, self._picture())
-        self._cell.update_display(f"{self._id}-live", EMPTY_OUTPUT)
-        self._box.close()
-        for child in self._box.children:
+        for child in self._box.children:  # This must come first, because a view that is removed stops listening.
             child.value = ""
-            child.close()
+        self._cell.update_display(f"{self._id}-live", EMPTY_OUTPUT)
+        for widget in (self._box, *self._box.children):
+            widget.close()
 
     def _draw(self, mode: card.Mode) -> None:
         """Set the value of each part. A part gets its widget when it first has something to show."""
