@@ -58,13 +58,12 @@ ALLOWED = {
     "DOM nodes": (0.1, 200),
     "listeners": (0.1, 50),
 }
-# JupyterLab never frees a widget that it has shown, nor some toolbar buttons after a change of tab, with or without
-# this package. A round shows two cards and changes tab twice, for which the page with the notebooks may grow so much.
-# Half of the browser's share is for Playwright's record of network traffic, which has no switch.
+# JupyterLab keeps every widget that it has shown, and some toolbar buttons after a change of tab. A round shows two
+# cards, which leave a few empty widgets each, and changes tab twice. A full card has hundreds of nodes.
 JUPYTERS_OWN = {
-    ("notebook page", "script heap, MB"): 0.6,
-    ("notebook page", "DOM nodes"): 1000,
-    ("notebook page", "listeners"): 100,
+    ("notebook page", "script heap, MB"): 0.3,
+    ("notebook page", "DOM nodes"): 100,
+    ("notebook page", "listeners"): 30,
     ("browser", "memory, MB"): 1.5,
 }
 # Ray keeps a history of tasks, actors and drivers, up to limits of its own. These are shown, and not judged.
