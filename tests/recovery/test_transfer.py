@@ -107,7 +107,7 @@ def test_an_entry_that_points_outside_the_store_is_refused(run, file, tmp_path, 
     table = transfer.Chunks(run.folder).put(json.dumps({"ref": ["", ["../../outside-9"], 0, 9]}).encode())
     value = {"stream": ["../../outside-9"], "trial": "../../outside", "ref_table": [table]}[field]
     setattr(checkpoint.entries["rows"], field, value)
-    encoded = transfer.archive._encoded(checkpoint)
+    encoded = manifest.encode(checkpoint)
     repack(file, lambda members: members.update({name: encoded for name in members if "checkpoints/" in name}))
     with pytest.raises(RayNotebookError, match=r"names '\.\./\.\./outside.*not part of a saved session"):
         imported(file, tmp_path / "new")
