@@ -50,7 +50,8 @@ class Prefetched:
     cuda_random: list[list[int]] | None = None  # None if the states could not be read.
     # A copy does not freeze the object store. What lies there stays in place only while the kernel holds it.
     in_store: list[object] = field(default_factory=list)
-    held: dict[str, int] = field(default_factory=dict)  # The names, with ids, of which all such memory is held.
+    # By name: the value's id if all such memory of it is held, or else None, which overrules an earlier save's id.
+    held: dict[str, int | None] = field(default_factory=dict)
     shared_memory: bool = False  # The next cell must wait for the writer.
     fetched: dict[str, set[str]] = field(default_factory=dict)  # By name, the refs that this save stores.
 
@@ -197,8 +198,7 @@ class Prefetcher:
             _wait_for_jax(parts.jax_arrays, deadline)
             prefetched.in_store += parts.in_store
             prefetched.shared_memory |= parts.shared_memory
-            if parts.whole:
-                prefetched.held[name] = identity
+            prefetched.held[name] = identity if parts.whole else None
         return prefetched
 
     def _ask_ray(self, found: dict[str, Parts], prefetched: Prefetched, work: running_work.RunningWork | None) -> None:

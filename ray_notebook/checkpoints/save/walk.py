@@ -30,6 +30,7 @@ _LONG_CONTAINER = 200
 _SAMPLE = 8
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _PLAIN_TABLES = {id(dict), id(set), id(collections.OrderedDict)}
+_POLARS_MODULES = ("polars.dataframe.frame", "polars.series.series")
 _OPAQUE = (types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
 
 _log = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ class Walker:
         if module == "pyarrow.lib":
             self._look_at_arrow(value, parts)
             return ()
+        if module in _POLARS_MODULES and kind.__name__ in ("DataFrame", "Series") and objects.connected_ray():
+            parts.in_store.append(value.clone())  # Polars does not say whose memory it uses. A clone copies none.
         if cupy_memory.is_array(value):
             parts.on_gpu.append(cupy_memory.memory_of(value))
             return ()
@@ -163,10 +166,13 @@ class Walker:
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return gc.get_referents(value)
         if arrays.is_plain_tensor(value):
-            memory = torch_memory.memory_of(value.untyped_storage())
+            storage = value.untyped_storage()
+            memory = torch_memory.memory_of(storage)
             if memory.device.name == "cpu":
                 parts.shared_memory |= value.is_shared()
                 parts.cpu_tensors.append(value)
+                if not getattr(storage, "resizable", bool)():  # Its memory is borrowed, as after `from_numpy`.
+                    self._look_at_memory(storage.data_ptr(), storage, parts)
             else:
                 parts.on_gpu.append(memory)
         return [value.grad if value.is_leaf else None, vars(value)]
