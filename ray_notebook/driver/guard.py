@@ -84,7 +84,9 @@ class Guard:
             self._triggered = not self._cancelled
         if self.is_lost() and not sys.is_finalizing():
             try:
-                threading.Thread(target=self._divert_when_raylet_ends, name="ray-notebook-sink", daemon=True).start()
+                diverter = threading.Thread(target=self._divert_when_raylet_ends, name="ray-notebook-sink", daemon=True)
+                with contextlib.suppress(RuntimeError):  # No more threads are allowed. This process must still leave.
+                    diverter.start()
                 _wait_until_out_of_ray()
                 self._leave()
             finally:
