@@ -33,8 +33,8 @@ def test_the_card_moves_during_a_cell_and_a_reopened_notebook_shows_a_picture(la
     expect(lab.run(1)).to_contain_text("This cell is waiting for Ray")
     expect(card).to_contain_text("has no GPU")
 
-    lab.command("docmanager:save")
-    page.wait_for_function("!window.jupyterapp.shell.currentWidget.model.dirty")
+    # The progress bar changes each second, so the notebook may never be seen without unsaved changes.
+    page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
     page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     page.reload()
     expect(card).to_contain_text("as of")
