@@ -218,7 +218,7 @@ def undo() -> Recovery:
 def export_file(path: str | os.PathLike[str], *, run: str | None = None, state_dir: Folder = None) -> transfer.Exported:
     """Write this kernel's variables, or those of `run`, to one file that `import_file` loads on another machine.
 
-    The environment is not in the file, but the data in it may hold secrets, and values copied from the environment.
+    The file holds only those environment variables that decide how values load. Its data may still hold secrets.
     """
     if run is not None:
         drive.look_in(state_dir)
