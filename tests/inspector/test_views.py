@@ -143,7 +143,7 @@ def test_a_busy_kernels_tasks_have_their_cell_progress_memory_and_stragglers(sha
 def test_the_calls_that_tune_makes_are_no_progress_of_the_cell(notebook):
     # Starting Tune takes long, so this function only claims to be in one of its modules.
     notebook.run(
-        "ask = lambda: ray_notebook.inspect.tasks().cells\n"
+        "ask = lambda: ray_notebook.inspect.tasks().progress\n"
         "in_tune = eval('lambda: ray.get(hold.remote()) or ask()', {**globals(), '__name__': 'ray.tune.tune'})"
     )
     assert notebook.value("[cell for cell in in_tune() if cell['current']]") == []
