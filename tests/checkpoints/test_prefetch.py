@@ -34,6 +34,13 @@ def test_memory_in_the_store_is_held_after_the_variable_is_deleted(tmp_path, mon
     assert mapped() is None
 
 
+@pytest.mark.extended
+def test_a_tensor_whose_memory_cannot_be_asked_for_is_not_taken_to_be_held():
+    torch = pytest.importorskip("torch")
+    namespace = {"value": torch.zeros(1).as_subclass(type("Image", (torch.Tensor,), {}))}
+    assert Prefetcher(Variables(namespace), for_others=True).prefetch(["value"]).held == {"value": None}
+
+
 def test_a_variable_that_has_outgrown_the_walk_is_no_longer_taken_to_be_held():
     namespace = {"rows": [[]]}
     prefetcher = Prefetcher(Variables(namespace), for_others=True)

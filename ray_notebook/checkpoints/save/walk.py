@@ -127,6 +127,7 @@ class Walker:
                 parts.on_gpu.append(memory)
             else:
                 parts.jax_arrays.append(value)
+                parts.whole = False  # Its memory may be borrowed from the object store, and is not held.
             return ()
         if tensorflow_memory.is_value(value):
             parts.on_gpu += filter(None, [tensorflow_memory.memory_of(value)])
@@ -164,6 +165,7 @@ class Walker:
     def _inside_tensor(self, value: Any, parts: Parts) -> Iterable[object]:
         torch = sys.modules["torch"]
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
+            parts.whole = False  # Asking a subclass for its memory would run its code.
             return gc.get_referents(value)
         if arrays.is_plain_tensor(value):
             storage = value.untyped_storage()
