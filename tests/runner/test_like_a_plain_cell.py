@@ -103,7 +103,10 @@ def test_a_seed_reaches_one_job(home, monkeypatch):
 
     plain, notebook = namespace_after(f"{seed}\n{draw}")["drawn"], namespace_after(seed)
     cell_texts.note_cell(seed)
-    first, second = drawn_by_a_job(), drawn_by_a_job()
+    first = drawn_by_a_job()
+    following = np.random.rand(), np.random.RandomState(3).rand(2)[1]
+    second = drawn_by_a_job()
+    assert second[1] not in following
     cell_texts.note_cell(seed)
     third = drawn_by_a_job()
     assert first[1] == third[1] == plain[1] != second[1]
