@@ -107,6 +107,7 @@ def test_a_seed_reaches_one_job(home, monkeypatch):
     following = np.random.rand(), np.random.RandomState(3).rand(2)[1]
     second = drawn_by_a_job()
     assert second[1] not in following
+    np.random.seed(3)
     cell_texts.note_cell(seed)
     third = drawn_by_a_job()
     assert first[1] == third[1] == plain[1] != second[1]
