@@ -48,11 +48,11 @@ else:
     seen.append('never')
 said = !echo $n $FLAVOUR
 %env FLAVOUR
-(len(seen), os.environ['FLAVOUR'])"""
+(len(seen), os.environ['FLAVOUR'], decimal.getcontext().prec)"""
     report = crash_in(kernel, cell)
     assert "Cell [4] was saved while it ran" in report and "after turn 4 of the loop in line 6" in report
     assert "for index, n in enumerate(range(10, 20)):" in report and "%ray_state resume" in report
-    assert "decimal.setcontext(" in report and "random.seed" not in report
+    assert "decimal.setcontext(" not in report and "random.seed" not in report
     assert kernel.value("seen, tidy") == [[], "old"]
 
     kernel.run("seen.append('mine'); scale = 2")
@@ -63,7 +63,7 @@ said = !echo $n $FLAVOUR
     assert "after turn 7 of the loop in line 6" in crash_in(kernel, "%ray_state resume --overwrite")
     kernel.run("seen.clear()")
     told = kernel.run("import ray_notebook; ray_notebook.state.resume(overwrite=True)").text
-    assert "Resuming cell" in told and "Set again in the environment: FLAVOUR." in told and "(8, 'mint')" in told
+    assert "Resuming cell" in told and "Set again in the environment: FLAVOUR." in told and "(8, 'mint', 5)" in told
     kernel.run("random.seed(3); draws = [random.random() for _ in range(8)]")
     assert kernel.value("[row[2] for row in seen] == draws and 'tidy' not in dir()")
     expected = [[0, 10], [2, 12], [3, 13], [4, 28], [5, 30], [6, 32], [7, 34], [8, 36]]
