@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections import Counter
 from dataclasses import dataclass
 from types import FrameType
@@ -16,7 +15,7 @@ from typing import Any
 import ray
 
 from ray_notebook.engine import bulletins
-from ray_notebook.host.stack_agent import TICK_S, of_other_threads
+from ray_notebook.host.stack_agent import TICK_S, locals_of, of_other_threads, stack_from
 from ray_notebook.monitor.waits import KIND, MAX_POST_INTERVAL_S, BlockedWorker, Wait
 
 _MAX_REFS = 1000
@@ -114,7 +113,7 @@ class WaitReporter:
     def _call_in(self, top: FrameType) -> _Call | None:
         if top.f_globals is not vars(self._module) or top.f_code.co_name not in ("get_objects", "wait"):
             return None
-        variables = top.f_locals
+        variables = locals_of(top)
         if variables["timeout"] not in (None, -1, _NO_TIMEOUT_S):
             return None
         if top.f_code.co_name == "get_objects":
@@ -129,7 +128,7 @@ class WaitReporter:
 
 
 def _callers(top: FrameType) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(top)]
+    return list(stack_from(top))
 
 
 def _target(ref: Any) -> str:

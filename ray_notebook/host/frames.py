@@ -1,17 +1,15 @@
 """Reads where a thread of this process is running."""
 
 import sys
-import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from ray_notebook.host.stack_agent import of_all_threads
+from ray_notebook.host.stack_agent import stack_from, without_collection
 
 
 def frames_of(thread_id: int) -> list[FrameType]:
     """Return a thread's frames, innermost first."""
-    frame = of_all_threads(sys._current_frames).get(thread_id)
-    return [outer for outer, _ in traceback.walk_stack(frame)] if frame else []
+    return list(stack_from(without_collection(sys._current_frames).get(thread_id)))
 
 
 def is_inside(frames: Iterable[FrameType], *packages: str) -> bool:

@@ -7,6 +7,7 @@ used, because a worker's Python may have nothing else.
 
 import _thread
 import contextlib
+import functools
 import gc
 import itertools
 import json
@@ -17,10 +18,9 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from types import CoroutineType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from ray_notebook.host import stack_memory
 from ray_notebook.host.stack_memory import RawFrame
@@ -32,6 +32,8 @@ TICK_S = 2.0
 
 _CONNECT_S = 2
 _MAX_COROUTINES = 1000
+
+_T = TypeVar("_T")
 
 _log = logging.getLogger(__name__)
 
@@ -96,14 +98,17 @@ def _serve(connection: socket.socket, tick: Callable[[], None] | None) -> None:
                 tick()
 
 
-def of_all_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
-    """Return the result of `sys._current_frames` or `sys._current_exceptions`."""
+def without_collection(read: Callable[[], _T]) -> _T:
+    """Call a built-in that reads the frames of other threads, such as `sys._current_frames`.
+
+    Python 3.11 may collect garbage in the middle of such a call. That can deadlock, as in
+    https://github.com/python/cpython/issues/106883, or let the other thread free the frame, which crashes the process.
+    """
     if sys.version_info < (3, 12) and gc.isenabled():
-        # A collection during the call can deadlock: https://github.com/python/cpython/issues/106883. No other thread
-        # runs between the steps of one `map`, so none sees the collector off.
+        # No other thread runs between the steps of one `map`, so none sees the collector off.
         steps: tuple[Callable[[], Any], ...] = (gc.disable, read, gc.enable)
         try:
-            found: dict[int, Any] = list(map(operator.call, steps))[1]
+            found: _T = list(map(operator.call, steps))[1]
         except BaseException:  # An audit hook may refuse the call.
             gc.enable()
             raise
@@ -112,9 +117,21 @@ def of_all_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
     return found
 
 
+def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame and its callers. Unlike `traceback.walk_stack`, this is safe for another thread's frame."""
+    while frame is not None:
+        yield frame
+        frame = without_collection(functools.partial(getattr, frame, "f_back"))
+
+
+def locals_of(frame: FrameType) -> Any:
+    """Return the variables of a frame, which may be another thread's."""
+    return without_collection(functools.partial(getattr, frame, "f_locals"))
+
+
 def of_other_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
-    """Return what `of_all_threads` does, without the calling thread."""
-    found = of_all_threads(read)
+    """Return the result of `sys._current_frames` or `sys._current_exceptions`, without the calling thread."""
+    found = without_collection(read)
     found.pop(threading.get_ident(), None)
     return found
 
@@ -131,8 +148,7 @@ def _threads() -> list[dict[str, Any]]:
 
 
 def _frames(top: FrameType) -> list[RawFrame]:
-    walk = itertools.islice(traceback.walk_stack(top), stack_memory.MAX_DEPTH)
-    return [_place(frame) for frame, _ in walk][::-1]
+    return [_place(frame) for frame in itertools.islice(stack_from(top), stack_memory.MAX_DEPTH)][::-1]
 
 
 def _place(frame: FrameType) -> RawFrame:
@@ -143,8 +159,8 @@ def _asyncio_tasks(tops: list[FrameType]) -> Iterator[Any]:
     asyncio = sys.modules.get("asyncio")
     if asyncio is None:
         return
-    frames = (frame for top in tops for frame, _ in traceback.walk_stack(top))
-    loops = [frame.f_locals["self"] for frame in frames if frame.f_code is asyncio.BaseEventLoop.run_forever.__code__]
+    frames = (frame for top in tops for frame in stack_from(top))
+    loops = [locals_of(each)["self"] for each in frames if each.f_code is asyncio.BaseEventLoop.run_forever.__code__]
     # uvloop, which Ray prefers, has no frames. Up to Python 3.13, one weak set has the tasks of all loops.
     registry = getattr(asyncio.tasks, "_all_tasks" if sys.version_info < (3, 12) else "_scheduled_tasks", None)
     loops += [task.get_loop() for ref in list(getattr(registry, "data", ())) if (task := ref())]
