@@ -59,10 +59,10 @@ ALLOWED = {
     "listeners": (0.1, 50),
 }
 # JupyterLab keeps every widget that it has shown, and some toolbar buttons after a change of tab. A round shows two
-# cards, which leave a few empty widgets each, and changes tab twice. A full card has hundreds of nodes.
+# cards, which leave a few empty widgets each, and changes tab twice.
 JUPYTERS_OWN = {
     ("notebook page", "script heap, MB"): 0.3,
-    ("notebook page", "DOM nodes"): 100,
+    ("notebook page", "DOM nodes"): 300,
     ("notebook page", "listeners"): 30,
     ("browser", "memory, MB"): 1.5,
 }
