@@ -36,7 +36,8 @@ WITHOUT_MEMORY = "stack_memory.open_own = lambda: None"
 
 class Node:
     def __init__(self, folder):
-        self.folder, self.ops, self.processes = folder, StackCollector(folder).ops, []
+        self.collector = StackCollector(folder)
+        self.folder, self.ops, self.processes = folder, self.collector.ops, []
 
     def run(self, code, before=""):
         script = self.folder / f"script{len(self.processes)}.py"
@@ -44,6 +45,7 @@ class Node:
         command = [sys.executable, script, self.folder]
         self.processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         assert self.processes[-1].stdout.readline() == "\n"
+        wait_for(lambda: self.processes[-1].pid in self.collector._processes, what="the collector to accept it")
         return self.processes[-1]
 
     def stack(self, process, **options):
