@@ -8,6 +8,7 @@ import importlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -79,6 +80,7 @@ class Session:
         self.options: dict[str, Any] = {}
         """The driver's options that this process has been given so far."""
         self._wanted: ClusterRecord | None = None
+        self._started_at = 0.0
         self._choices = choices
         self._events: CellEvents | None = None
         self._registered_with: ProcessId | None = None
@@ -114,6 +116,7 @@ class Session:
         if not self.is_started:
             from ray_notebook.checks import ServeGuard
 
+            self._started_at = time.time()
             serve_guard = ServeGuard()
             serve_guard.install()
             self._patches.on_undo(serve_guard.uninstall)
@@ -145,7 +148,9 @@ class Session:
             self._choices = self._choices or NameChoices()
             events = self.cell_events(shell)
             self.autosave = Autosave(shell, events, self._choices, self.services, on_new_run=self._register)
-            kernel = KernelParts(shell, events, self.autosave, lambda: self.record, lambda: self.job_id)
+            kernel = KernelParts(
+                shell, events, self.autosave, lambda: self.record, lambda: self.job_id, self._started_at
+            )
             self.services += [kind(kernel) for kind in SERVICES]
         self.autosave.configure(
             SaveSettings(root_of(options.state_dir or None), not options.no_state, options.keep_actors)

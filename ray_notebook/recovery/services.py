@@ -27,6 +27,8 @@ class KernelParts:
     """Returns the cluster as it was when the kernel last connected, or else the one that was asked for."""
     job_id: Callable[[], str | None]
     """Returns the Ray job id of the present connection."""
+    first_start_at: float
+    """When the kernel first asked for a cluster. The services are made later, while that starts."""
 
 
 class KernelService(CellListener):
