@@ -45,15 +45,21 @@ class Driver(JsonData):
     keep_actors: bool = True
 
 
-def hand_over(record: ClusterRecord, driver: Driver, raylet_socket: int) -> bool:
-    """Give the supervisor a copy of this process's socket to the raylet. Return whether it took it."""
+def hand_over(record: ClusterRecord, driver: Driver, raylet_socket: int) -> bool | None:
+    """Give the supervisor a copy of this process's socket to the raylet.
+
+    Return whether it took it, or None if it does not listen yet, as while it adopts a running Ray.
+    """
     message = {"process": ProcessId.current().to_dict(), "driver": driver.to_dict()}
     with (
         logged(_log, "giving the raylet's socket to the supervisor", OSError, RayNotebookError),
         socket.socket(socket.AF_UNIX) as connection,
     ):
         connection.settimeout(_TIMEOUT_S)
-        connection.connect(str(record.in_temp(HOLD_SOCKET)))
+        try:
+            connection.connect(str(record.in_temp(HOLD_SOCKET)))
+        except ConnectionRefusedError:
+            return None
         socket.send_fds(connection, [b" "], [raylet_socket])
         connection.sendall(json.dumps(message).encode() + b"\n")
         return connection.recv(1) == ACCEPTED

@@ -24,9 +24,10 @@ def offer(record: ClusterRecord, driver: kept_work.Driver) -> None:
         _offered, _holder = (record.supervisor, driver), None
         if (descriptor := raylet_socket()) is not None:
             try:
-                _holder = record.supervisor if kept_work.hand_over(record, driver, descriptor) else None
+                is_taken = kept_work.hand_over(record, driver, descriptor)
             finally:
                 os.close(descriptor)
+            _offered, _holder = None if is_taken is None else _offered, record.supervisor if is_taken else None
 
 
 def forget() -> None:
