@@ -1,6 +1,7 @@
 """The kernel holds all that a writer will read in the object store, where Ray would reuse what is dropped."""
 
 import mmap
+import sys
 import weakref
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from ray_notebook.checkpoints.save.prefetch import Prefetcher
 from ray_notebook.checkpoints.save.variables import Variables
+from ray_notebook.checkpoints.save.walk import Walker
 from ray_notebook.engine import objects
 
 
@@ -48,3 +50,12 @@ def test_a_variable_that_has_outgrown_the_walk_is_no_longer_taken_to_be_held():
     assert earlier.followed_by(prefetcher.prefetch([])).held["rows"] == id(namespace["rows"])
     namespace["rows"] += [[] for _ in range(1000)]
     assert earlier.followed_by(prefetcher.prefetch(["rows"])).held["rows"] is None
+
+
+def test_a_walk_whose_frame_is_kept_holds_no_part_of_the_value(monkeypatch):
+    frames, value = [], {"part": []}
+    monkeypatch.setattr(objects, "is_ref", lambda _: frames.append(sys._getframe(1)))
+    before = sys.getrefcount(value["part"])
+    Walker().walk(value)
+    after = sys.getrefcount(value["part"])
+    assert frames and after == before

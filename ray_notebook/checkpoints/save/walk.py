@@ -84,6 +84,8 @@ class Walker:
                     parts.whole = False
             else:
                 parts.whole = False
+        # A traceback or a reader of stacks may keep this frame. The writer would then take these objects to be shared.
+        del queue, value
         return parts
 
     def _inside(self, value: Any, parts: Parts, limit: int) -> Iterable[object]:
