@@ -27,7 +27,10 @@ def offer(record: ClusterRecord, driver: kept_work.Driver) -> None:
                 is_taken = kept_work.hand_over(record, driver, descriptor)
             finally:
                 os.close(descriptor)
-            _offered, _holder = None if is_taken is None else _offered, record.supervisor if is_taken else None
+            if is_taken:
+                _holder = record.supervisor
+            elif is_taken is None:  # The supervisor does not listen yet, so the next call offers again.
+                _offered = None
 
 
 def forget() -> None:
