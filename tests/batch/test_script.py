@@ -134,3 +134,12 @@ def test_grid_engines_warning_reaches_the_command_as_sigterm_and_its_children_no
     os.killpg(job.pid, signal.SIGUSR2)
     assert job.wait() == 3
     assert "child lives" in (tmp_path / "log").read_text()
+
+
+def test_a_command_that_slurm_signals_before_the_script_has_not_succeeded(tmp_path):
+    """The command exits with 0, and only when it has gone does its script get the signal."""
+    command = "script=$PPID own=$$; (while kill -0 $own; do :; done 2>/dev/null; sleep 0.1; kill -TERM $script) &"
+    job = BatchJobSpec("job-1", ("bash", "-c", command), str(tmp_path / "log"), JobOptions(), status_dir=str(tmp_path))
+    subprocess.run(["bash", "-c", script.render(job)], env={**os.environ, "SLURM_JOB_ID": "1"})
+    ended = script.parse_job_exit((tmp_path / "ended").read_text())
+    assert (ended.status, ended.signal, ended.succeeded) == (0, "TERM", False)

@@ -50,6 +50,8 @@ wait "$child"
 status=$?
 # bash loses the status of a child that ends just as a trap runs.
 [ "$status" -ge 0 ] || status=143
+# Slurm signals a job's processes one by one, and this script last. A command that ended well may have been cancelled.
+[ "$status" != 0 ] || [ -z "$SLURM_JOB_ID" ] || sleep 1
 echo "{says}the job ended with status $status"{sign}
 # To Grid Engine, 99 means "run me again" and 100 "hold me".
 case $status in 99|100) exit 1 ;; *) exit "$status" ;; esac"""
