@@ -47,6 +47,8 @@ echo = Echo.remote()""",
 }
 WORK = ("tasks", "data", "actor", "tasks")
 JOB_EVERY = 4
+# History and earlier runs are kept until the budget needs their room. This one is full within the first fifth.
+STATE_BUDGET = "100MB"
 
 # A figure has grown if it rose by more than a share of its early value plus an amount.
 ALLOWED = {
@@ -80,6 +82,8 @@ class Soak:
         # It leaves 300 DOM nodes behind whenever another cell becomes the active one, which would hide all else.
         without = {"disabledExtensions": {"@jupyterlab/cell-toolbar-extension": True}}
         server.write("config/labconfig/page_config.json", without)
+        with open(server.folder / "config.toml", "a") as file:
+            print(f'[state]\nbudget = "{STATE_BUDGET}"', file=file)
         self.lab, self.watcher = self._page("lab"), self._page("lab/workspaces/watcher")
         self.cells, self.pids = 0, {}
         for name in ("kept", "restarted"):
@@ -195,12 +199,14 @@ def _use(pids):
 
 
 def _disk(folder):
-    size = 0
+    """A file with several names counts once."""
+    sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
-                size += os.lstat(os.path.join(parent, name)).st_blocks * 512
-    return size / 1e6
+                info = os.lstat(os.path.join(parent, name))
+                sizes[info.st_ino] = info.st_blocks * 512
+    return sum(sizes.values()) / 1e6
 
 
 def compare(samples):
