@@ -22,7 +22,7 @@ from ray_notebook.driver import arguments
 from ray_notebook.driver.following import Follower
 from ray_notebook.driver.guard import Guard, install_interrupt
 from ray_notebook.driver.log_filter import without_info_lines
-from ray_notebook.engine import connection, context_numbers
+from ray_notebook.engine import connection, context_numbers, store_views
 from ray_notebook.engine.train import hooks as train_hooks
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host import held_sources, stack_agent, tools_path
@@ -77,6 +77,7 @@ class Attachment:
         connection.around_blocking_calls(self._patches, self._explaining, self._raise_if_lost)
         connection.around_worker_output(self._patches, self._forwarding)
         context_numbers.around_submissions(self._patches, self)
+        store_views.track(self._patches)
         train_hooks.install(self._patches)
         install_interrupt(self._patches, self._interrupt)
         atexit.register(self._at_exit)

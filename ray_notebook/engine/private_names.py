@@ -102,6 +102,12 @@ TABLE: tuple[Use, ...] = (
     Use(
         "driver",
         _NOTICE,
+        "each cell waits until the arrays from `ray.get` are saved",
+        {"ray._private.serialization": "unpack_pickle5_buffers"},
+    ),
+    Use(
+        "driver",
+        _NOTICE,
         "every task runs again after a crash",
         {
             "ray._private.function_manager:FunctionActorManager": "fetch_and_register_remote_function(key) "

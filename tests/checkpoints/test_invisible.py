@@ -211,6 +211,43 @@ def test_calling_a_function_does_not_read_large_variables_that_it_does_not_name(
     assert cells.report.read_earlier == []
 
 
+_FROM_THE_STORE = """
+import numpy as np, polars as pl, pyarrow as pa, ray
+def borrow(count=30_000, fill=1):
+    return ray.get(ray.put(np.full(count, fill)))
+class Copied:
+    def __init__(self, array): self.array = array
+    def __reduce__(self): return Copied, (self.array.tolist(),)
+"""
+
+
+def test_whatever_uses_the_object_store_is_saved_right_though_later_cells_reuse_that_memory(attached):
+    """The writer cannot tell where most of these lie, and the kernel looks only at the first items of a long list."""
+    attached.run(f"{_FROM_THE_STORE}\n{GATE}\n%ray_state save")
+    gate = attached.cwd / "gate"
+    gate.touch()
+    attached.run("held = gate")
+    made = "borrow(), pl.Series(borrow()), Copied(borrow()), ray.get(ray.put(pa.table({'a': borrow()})))"
+    attached.run(f"values = [[] for _ in range(300)] + [{made}]")
+    cell = attached.value("get_ipython().execution_count - 1")
+    attached.run("del values; others = [borrow(fill=2) for _ in range(20)]")
+    gate.unlink()
+    attached.run(f"%ray_state restore values --cell {cell}")
+    attached.run("array, series, copied, table = values[-4:]")
+    assert attached.value("[np.unique(x).tolist() for x in (array, series, copied.array, table['a'])]") == [[1]] * 4
+
+
+def test_the_object_store_gets_its_memory_back_when_the_writers_have_ended(attached):
+    attached.run(f"{_FROM_THE_STORE}\nfrom ray_notebook.engine import store_views\nkept, dropped = borrow(), borrow()")
+    assert attached.value("len(store_views.hold())") == 2
+    attached.run("del dropped")
+    assert attached.value("len(store_views.hold())") == 1
+    attached.run("del kept\n%ray_state save")
+    in_use = "ray._private.internal_api.get_memory_info_reply(ray._private.state.state).store_stats.num_local_objects"
+    attached.run("import ray._private.internal_api")
+    wait_for(lambda: attached.value(in_use) == 0)
+
+
 def test_a_waiting_writer_stores_the_right_value_of_a_ref_that_later_cells_drop(attached):
     """The second writer gets the ref's memory from the first save, which is over long before it reads that."""
     attached.run(f"import numpy as np, ray\n{GATE}\n%ray_state save")

@@ -9,6 +9,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from ray_notebook.engine import store_views
+
 # For each kind of library that has a pool of threads: the calls, with their arguments, that make it use none.
 _THREAD_POOLS = {
     "omp": (("omp_set_max_active_levels", 0),),
@@ -24,25 +26,25 @@ class SharedRegion:
 
     start: int
     end: int
-    writable: bool
-    is_object_store: bool
+    is_held: bool
+    """It is the object store, and the kernel keeps the parts that it uses in place while a copy reads them."""
 
 
 def shared_regions(lines: list[str] | None = None) -> list[SharedRegion]:
-    """Return this process's shared mappings, or none where the system does not list them."""
+    """Return this process's writable shared mappings, or none where the system does not list them."""
     regions = []
     for line in _lines() if lines is None else lines:
         span, permissions = line.split(None, 2)[:2]
-        if permissions.endswith("s"):
+        if permissions.endswith("s") and "w" in permissions:
             start, end = (int(edge, 16) for edge in span.split("-"))
             # Ray 2.52 to 2.61 map the object store from files whose names hold this word.
-            regions.append(SharedRegion(start, end, "w" in permissions, "plasma" in line))
+            regions.append(SharedRegion(start, end, "plasma" in line and store_views.is_tracking()))
     return regions
 
 
-def region_at(address: int, regions: list[SharedRegion]) -> SharedRegion | None:
-    """Return the region in which an address lies, if any."""
-    return next((region for region in regions if region.start <= address < region.end), None)
+def may_change(address: int, regions: list[SharedRegion]) -> bool:
+    """Say whether a cell could change what a copy of the kernel sees at this address."""
+    return any(region.start <= address < region.end and not region.is_held for region in regions)
 
 
 def confine(own_memory: Collection[int]) -> list[SharedRegion]:
@@ -55,7 +57,7 @@ def confine(own_memory: Collection[int]) -> list[SharedRegion]:
     regions = shared_regions(lines)
     protect = ctypes.CDLL(None).mprotect
     for region in regions:
-        if region.writable and region.start not in own_memory:
+        if region.start not in own_memory:
             protect(ctypes.c_void_p(region.start), ctypes.c_size_t(region.end - region.start), mmap.PROT_READ)
     for word, calls in _THREAD_POOLS.items():
         for path in {line.split(None, 5)[-1] for line in lines if word in line and word in line.rpartition("/")[2]}:

@@ -75,7 +75,7 @@ class SaveHooks:
 
     board: ProgressBoard
     isolate: flat.Isolate = lambda work: work()
-    is_shared_memory: Callable[[memoryview, bool], bool] = lambda view, held: False
+    is_shared_memory: Callable[[memoryview], bool] = lambda view: False
     on_foreign: Callable[[str], None] = lambda name: None
     on_tick: Callable[[], None] = lambda: None
 
@@ -127,7 +127,7 @@ class CheckpointBuilder:
             self._prefetched.cluster,
             hooks.isolate,
             secrets=None,
-            is_shared_memory=lambda view: hooks.is_shared_memory(view, self._is_held()),
+            is_shared_memory=hooks.is_shared_memory,
             on_foreign=lambda: hooks.on_foreign(self._name),
             lenders=functools.cache(self._lenders),
             reduce_on_device=self._devices.reduce,
@@ -358,10 +358,6 @@ class CheckpointBuilder:
 
     def _lenders(self) -> list[Any]:
         return walk.lenders_in(value for name, value in self._values.items() if name not in self._withheld)
-
-    def _is_held(self) -> bool:
-        """Say whether the kernel holds all memory in the object store that the variable at hand uses."""
-        return self._prefetched.held.get(self._name) == id(self._values[self._name])
 
     def _tick(self, size: int) -> None:
         self._hooks.board.advance(size)

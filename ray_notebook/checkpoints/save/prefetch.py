@@ -48,17 +48,13 @@ class Prefetched:
     gpu: DeviceCopies = field(default_factory=DeviceCopies)
     on_gpu: set[str] = field(default_factory=set)
     cuda_random: list[list[int]] | None = None  # None if the states could not be read.
-    # A copy does not freeze the object store. What lies there stays in place only while the kernel holds it.
-    in_store: list[object] = field(default_factory=list)
-    # By name: the value's id if all such memory of it is held, or else None, which overrules an earlier save's id.
-    held: dict[str, int | None] = field(default_factory=dict)
     shared_memory: bool = False  # The next cell must wait for the writer.
     fetched: dict[str, set[str]] = field(default_factory=dict)  # By name, the refs that this save stores.
 
     def followed_by(self, later: "Prefetched") -> "Prefetched":
         """Return `later`, with what this holds added. Copies of GPU memory are not, as they may be out of date."""
         refs, calls = (self.refs, self.calls) if self.cluster == later.cluster else ({}, {})
-        return replace(later, refs=refs | later.refs, calls=calls | later.calls, held=self.held | later.held)
+        return replace(later, refs=refs | later.refs, calls=calls | later.calls)
 
 
 class Prefetcher:
@@ -95,22 +91,20 @@ class Prefetcher:
         found = self._walk(names, skipped, follow)
         prefetched = self._prepare_memory(found)
         if destination:
-            memories = {
-                name: parts.on_gpu + torch_memory.pinned(parts.cpu_tensors) for name, (_, parts) in found.items()
-            }
+            memories = {name: parts.on_gpu + torch_memory.pinned(parts.cpu_tensors) for name, parts in found.items()}
             prefetched.on_gpu = {name for name in memories if memories[name]}
             for name in prefetched.on_gpu:  # Until the writer has told which are linked, all may be.
                 self.read_on_gpu[name] = self.read_on_gpu.get(name, set()) | prefetched.on_gpu
             prefetched.gpu = copier.copy_changes(memories, destination)
             prefetched.cuda_random = _cuda_random_states()
         work = None if self._for_others else running_work.current()
-        if any(parts.refs or parts.handles for _, parts in found.values()):
+        if any(parts.refs or parts.handles for parts in found.values()):
             try:
-                self._ask_ray({name: parts for name, (_, parts) in found.items()}, prefetched, work)
+                self._ask_ray(found, prefetched, work)
             except Exception as error:  # Whatever is wrong with Ray, the variables that do not need it are saved.
                 log_error(_log, "asking Ray about refs and actors", error)
                 fault = f"Ray could not be asked for its value ({type(error).__name__})"
-                prefetched.refs = {ref.hex(): fault for _, parts in found.values() for ref in parts.refs}
+                prefetched.refs = {ref.hex(): fault for parts in found.values() for ref in parts.refs}
                 prefetched.fetched = {}
         keeps_plain = work is not None and work.keeps_actors()
         self.actors = {key: actor.if_kept(keeps_plain) for key, actor in self._known_actors.items()}
@@ -138,7 +132,7 @@ class Prefetcher:
         """Return those of the variables that hold a finished ref whose value is not stored."""
         return {
             name
-            for name, (_, parts) in self._walk(names, (), follow=False).items()
+            for name, parts in self._walk(names, (), follow=False).items()
             if objects.finished(list({ref for ref in parts.refs if ref.hex() not in self._stored.get(name, ())}))
         }
 
@@ -155,9 +149,9 @@ class Prefetcher:
 
     def recall(self, values: dict[str, Any]) -> Prefetched:
         """Return what was known of these values under the last connection to Ray, which cannot be asked again."""
-        found = {name: (id(value), Walker().walk(value, WHOLE)) for name, value in values.items()}
+        found = {name: Walker().walk(value, WHOLE) for name, value in values.items()}
         prefetched = self._prepare_memory(found)
-        prefetched.refs = {ref.hex(): _RAY_GONE for _, parts in found.values() for ref in parts.refs}
+        prefetched.refs = {ref.hex(): _RAY_GONE for parts in found.values() for ref in parts.refs}
         prefetched.cluster, prefetched.actors = self._cluster, self.actors
         return prefetched
 
@@ -167,10 +161,10 @@ class Prefetcher:
         if mark != self._cluster:
             self._cluster, self._stored = mark, {}
 
-    def _walk(self, names: Collection[str], skipped: Collection[str], follow: bool) -> dict[str, tuple[int, Parts]]:
+    def _walk(self, names: Collection[str], skipped: Collection[str], follow: bool) -> dict[str, Parts]:
         namespace = self._variables.namespace
         walker, steps = Walker(namespace), _STEPS_IN_ALL
-        found: dict[str, tuple[int, Parts]] = {}
+        found: dict[str, Parts] = {}
         seen: set[str] = set(skipped)
         fresh = set(names)
         while fresh := fresh - seen:
@@ -187,19 +181,13 @@ class Prefetcher:
                 elif not parts.whole and not is_deep:  # Left to a second save, it could be lost in a crash.
                     self._large_on_gpu.add(name)
                     parts = walker.walk(value, WHOLE)
-                found[name] = id(value), parts
+                found[name] = parts
                 fresh |= globals_used(parts, namespace) if follow else set()
         return found
 
-    def _prepare_memory(self, found: dict[str, tuple[int, Parts]]) -> Prefetched:
-        prefetched = Prefetched()
-        deadline = time.monotonic() + _JAX_WAIT_S
-        for name, (identity, parts) in found.items():
-            _wait_for_jax(parts.jax_arrays, deadline)
-            prefetched.in_store += parts.in_store
-            prefetched.shared_memory |= parts.shared_memory
-            prefetched.held[name] = identity if parts.whole else None
-        return prefetched
+    def _prepare_memory(self, found: dict[str, Parts]) -> Prefetched:
+        _wait_for_jax([array for parts in found.values() for array in parts.jax_arrays])
+        return Prefetched(shared_memory=any(parts.shared_memory for parts in found.values()))
 
     def _ask_ray(self, found: dict[str, Parts], prefetched: Prefetched, work: running_work.RunningWork | None) -> None:
         self.note_cluster()
@@ -260,8 +248,9 @@ def _cuda_random_states() -> list[list[int]] | None:
     return None
 
 
-def _wait_for_jax(jax_arrays: list[Any], deadline: float) -> None:
+def _wait_for_jax(jax_arrays: list[Any]) -> None:
     """JAX may still be computing an array when the cell returns, on threads that a copy of the kernel lacks."""
+    deadline = time.monotonic() + _JAX_WAIT_S
     for array in jax_arrays:
         with logged(_log, "waiting for a JAX array"):
             while not array.is_deleted() and not array.is_ready() and time.monotonic() < deadline:

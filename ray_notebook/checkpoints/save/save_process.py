@@ -31,6 +31,7 @@ from ray_notebook.checkpoints.serializers.refusals import NoRoom, Refused, Unpre
 from ray_notebook.checkpoints.storage import store, verdicts
 from ray_notebook.checkpoints.storage.links import Links
 from ray_notebook.checkpoints.storage.manifest import EXCLUDED
+from ray_notebook.engine import store_views
 from ray_notebook.host.files import write_json
 from ray_notebook.host.limits import memory_usage
 
@@ -85,8 +86,8 @@ class SaveProcess:
         self.board = ProgressBoard()
         self.cancelled = False
         self.started_at = time.monotonic()
-        # The writer also reads what earlier saves fetched, and Ray reuses that memory once the kernel drops it.
-        self._held = [*request.earlier, request.prefetched]
+        # Ray reuses its memory once the kernel drops it. The writer also reads what earlier saves fetched.
+        self._held = [*request.earlier, request.prefetched, store_views.hold()]
         before = [process._copy.pipe for process in earlier]
         began = cells.read()
         writer = _Writer(request, self.board, lambda: cells.read() == began, hang_s, steps)
@@ -205,16 +206,16 @@ class _Writer:
 
     def _save(self) -> dict[str, Any]:
         os.nice(10)
-        regions = [region for region in mappings.confine([self._board.address]) if region.writable]
+        regions = mappings.confine([self._board.address])
         hooks = SaveHooks(self._board, _isolate, functools.partial(self._is_shared_memory, regions))
         return _commit(self._request, hooks)
 
-    def _is_shared_memory(self, regions: list[mappings.SharedRegion], view: memoryview, held: bool) -> bool:
+    def _is_shared_memory(self, regions: list[mappings.SharedRegion], view: memoryview) -> bool:
         """A copy does not freeze shared memory. What was read from there counts only if no cell has run since."""
-        region = mappings.region_at(arrays.buffer_address(view), regions)
-        if region and not (self._same_cell() or (region.is_object_store and held)):
+        is_shared = mappings.may_change(arrays.buffer_address(view), regions)
+        if is_shared and not self._same_cell():
             raise Unprepared("it lies in shared memory, which the next cell may have changed")
-        return region is not None
+        return is_shared
 
 
 def _commit(request: SaveRequest, hooks: SaveHooks) -> dict[str, Any]:

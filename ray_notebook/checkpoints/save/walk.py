@@ -17,7 +17,7 @@ from typing import Any
 
 from ray_notebook.checkpoints.devices import cupy_memory, jax_memory, tensorflow_memory, torch_memory
 from ray_notebook.checkpoints.devices.memory import Memory
-from ray_notebook.checkpoints.isolation.mappings import SharedRegion, region_at, shared_regions
+from ray_notebook.checkpoints.isolation.mappings import may_change, shared_regions
 from ray_notebook.checkpoints.serializers import arrays, definitions
 from ray_notebook.checkpoints.serializers.flat import is_atom
 from ray_notebook.engine import actors, objects
@@ -30,7 +30,6 @@ _LONG_CONTAINER = 200
 _SAMPLE = 8
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _PLAIN_TABLES = {id(dict), id(set), id(collections.OrderedDict)}
-_POLARS_MODULES = ("polars.dataframe.frame", "polars.series.series")
 _OPAQUE = (types.ModuleType, types.FrameType, types.CodeType, types.BuiltinFunctionType)
 
 _log = logging.getLogger(__name__)
@@ -45,7 +44,6 @@ class Parts:
     on_gpu: list[Memory] = field(default_factory=list)
     cpu_tensors: list[Any] = field(default_factory=list)
     jax_arrays: list[Any] = field(default_factory=list)  # Those on the CPU.
-    in_store: list[object] = field(default_factory=list)  # Holding these keeps their memory in Ray's object store.
     array_owners: list[Any] = field(default_factory=list)
     functions: list[types.FunctionType] = field(default_factory=list)
     generator_code: list[types.CodeType] = field(default_factory=list)
@@ -115,12 +113,6 @@ class Walker:
             return remote
         if objects.is_dataset(value):
             return [objects.dataset_parts(value)]
-        module = type.__getattribute__(kind, "__module__")
-        if module == "pyarrow.lib":
-            self._look_at_arrow(value, parts)
-            return ()
-        if module in _POLARS_MODULES and kind.__name__ in ("DataFrame", "Series") and objects.connected_ray():
-            parts.in_store.append(value.clone())  # Polars does not say whose memory it uses. A clone copies none.
         if cupy_memory.is_array(value):
             parts.on_gpu.append(cupy_memory.memory_of(value))
             return ()
@@ -129,12 +121,12 @@ class Walker:
                 parts.on_gpu.append(memory)
             else:
                 parts.jax_arrays.append(value)
-                parts.whole = False  # Its memory may be borrowed from the object store, and is not held.
             return ()
         if tensorflow_memory.is_value(value):
             parts.on_gpu += filter(None, [tensorflow_memory.memory_of(value)])
             return ()
-        return () if module in ("logging", "ray._private.worker") else gc.get_referents(value)
+        module = type.__getattribute__(kind, "__module__")
+        return () if module in ("logging", "pyarrow.lib", "ray._private.worker") else gc.get_referents(value)
 
     def _inside_container(self, value: Any, parts: Parts, limit: int) -> Iterable[object]:
         base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
@@ -156,9 +148,8 @@ class Walker:
             return [ndarray.view(value, ndarray), *gc.get_referents(value)]
         owner = arrays.owner_of(value)
         parts.array_owners.append(owner)
-        base = ndarray.base.__get__(owner)
-        if base is not None and not arrays.is_file_backed(owner):
-            self._look_at_memory(arrays.address_of(owner), base, parts)
+        if ndarray.base.__get__(owner) is not None and not arrays.is_file_backed(owner):
+            parts.shared_memory |= may_change(arrays.address_of(owner), self._regions())
         if value.dtype.kind != "O":
             return ()
         parts.whole &= value.size <= _SAMPLE or limit == WHOLE
@@ -167,8 +158,7 @@ class Walker:
     def _inside_tensor(self, value: Any, parts: Parts) -> Iterable[object]:
         torch = sys.modules["torch"]
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
-            parts.whole = False  # Asking a subclass for its memory would run its code.
-            return gc.get_referents(value)
+            return gc.get_referents(value)  # Asking a subclass for its memory would run its code.
         if arrays.is_plain_tensor(value):
             storage = value.untyped_storage()
             memory = torch_memory.memory_of(storage)
@@ -176,28 +166,10 @@ class Walker:
                 parts.shared_memory |= value.is_shared()
                 parts.cpu_tensors.append(value)
                 if not getattr(storage, "resizable", bool)():  # Its memory is borrowed, as after `from_numpy`.
-                    self._look_at_memory(storage.data_ptr(), storage, parts)
+                    parts.shared_memory |= may_change(storage.data_ptr(), self._regions())
             else:
                 parts.on_gpu.append(memory)
         return [value.grad if value.is_leaf else None, vars(value)]
-
-    def _look_at_arrow(self, value: Any, parts: Parts) -> None:
-        if not objects.connected_ray():
-            return
-        columns = value.columns if type(value).__name__ in ("Table", "RecordBatch") else [value]
-        pieces = (piece for column in columns for piece in islice(getattr(column, "iterchunks", [column].copy)(), 64))
-        for piece in pieces:
-            for buffer in getattr(piece, "buffers", list)():
-                if buffer is not None and not buffer.is_mutable and self._look_at_memory(buffer.address, value, parts):
-                    return
-
-    def _look_at_memory(self, address: int, holder: object, parts: Parts) -> SharedRegion | None:
-        region = region_at(address, self._regions())
-        if region and region.is_object_store:
-            parts.in_store.append(holder)
-        elif region and region.writable:
-            parts.shared_memory = True
-        return region
 
 
 def _class_dict(kind: type) -> Any:
