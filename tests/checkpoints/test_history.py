@@ -159,11 +159,15 @@ def test_what_an_undo_could_not_bring_back_is_replaced_only_on_request(cells):
     assert go_back(cells, 1, overwrite=True).removed == ["b"] and cells.namespace["a"] == [1]
 
 
-def test_going_back_names_the_random_generators_that_have_been_used_since(cells):
-    cells.run("import numpy as np; np.random.seed(0); a = [1]").run("a = [2]")
+def test_a_cell_that_is_run_again_after_going_back_draws_the_same_numbers(cells):
+    cells.run("import random, numpy as np; np.random.seed(0); a = [1]").run("a = [2]")
     assert "numpy.random" not in " ".join(go_back(cells, 1).notes)
-    cells.run("a = [np.random.rand()]")
-    assert "`numpy.random` will now draw other numbers" in " ".join(go_back(cells, 1).notes)
+    draw = "a = [np.random.rand(), random.random()]"
+    first = cells.run(draw).namespace["a"]
+    assert "`numpy.random`" in " ".join(go_back(cells, 1).notes)
+    assert cells.run(draw).namespace["a"] == first
+    go_back(cells, 1, ["a"])
+    assert cells.run(draw).namespace["a"] != first
 
 
 def test_a_variable_that_was_last_read_before_the_cell_is_named(cells):

@@ -104,11 +104,13 @@ def go_back(
         )
     if with_actors := sorted(name for name in back | todo.same if then.entries[name].actors):
         report.notes.append(f"Actors do not go back, so those in {listed(with_actors)} are as they are now.")
-    if names is None and (moved := random_states.changed_since(then.environment, Chunks(folder))):
-        report.notes.append(
-            f"Random generators do not go back, so {listed(moved)} will now draw other numbers than after that cell. "
-            "To repeat a seeded run, run its cells again from the one that sets the seed."
-        )
+    if names is None:
+        if moved := random_states.changed_since(then.environment, Chunks(folder)):
+            report.notes.append(
+                f"The random state of {listed(moved)} went back too, so the same numbers are drawn again. "
+                "An undo does not change that."
+            )
+        random_states.reseed(then.environment, Chunks(folder))
     return restored
 
 
