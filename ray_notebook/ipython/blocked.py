@@ -5,6 +5,7 @@ import traceback
 from collections import Counter
 
 from ray_notebook.api import tasks
+from ray_notebook.host.frames import frames_of, is_inside
 from ray_notebook.host.text import printable
 from ray_notebook.host.units import plural
 from ray_notebook.ipython import cell_stack
@@ -37,7 +38,7 @@ class BlockedCell:
 
     def look(self, snapshot: Snapshot, job_id: str | None) -> str | None:
         """Return a hint, at most once, if the cell waits for work that cannot start or is behind old work."""
-        self._looks = self._looks + 1 if cell_stack.waits_for_ray(cell_stack.frames_of(self._thread_id)) else 0
+        self._looks = self._looks + 1 if cell_stack.waits_for_ray(frames_of(self._thread_id)) else 0
         # Whose tasks are waiting is only known once they have been counted, which can take a while.
         may_guess = self._looks >= _LOOKS_BEFORE_GUESSING or len(snapshot.notebooks) + len(snapshot.jobs) == 1
         ours = (f for f in snapshot.findings if job_id in f.job_ids or (may_guess and not f.job_ids))
@@ -76,7 +77,7 @@ class BlockedCell:
 
 def after_interrupt(error: BaseException | None) -> str | None:
     """Note the tasks that go on if `error` ended a wait for Ray. Return a hint about them if it was an interrupt."""
-    if error is None or not cell_stack.is_inside((frame for frame, _ in traceback.walk_tb(error.__traceback__)), "ray"):
+    if error is None or not is_inside((frame for frame, _ in traceback.walk_tb(error.__traceback__)), "ray"):
         return None
     pending = tasks.pending()
     _left_tasks.clear()

@@ -2,9 +2,7 @@
 
 from types import FrameType
 
-from ray_notebook.host.frames import frames_of, is_inside
-
-__all__ = ["frames_of", "is_inside", "waits_for_ray"]
+from ray_notebook.host.frames import is_inside
 
 
 def waits_for_ray(frames: list[FrameType]) -> bool:

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ray_notebook.host.frames import frames_of, is_inside
 from ray_notebook.host.units import format_duration
 from ray_notebook.ipython import cell_stack, hosts
 from ray_notebook.monitor.inspection import CellProgress
@@ -40,8 +41,8 @@ class ProgressBar:
 
     def look(self, read_progress: Callable[[], Iterable[CellProgress]]) -> None:
         """Show, update or hide the bar. `read_progress` gives this notebook's cells, with the newest first."""
-        frames = cell_stack.frames_of(self._thread_id)
-        if cell_stack.is_inside(frames, *_PACKAGES_WITH_OWN_OUTPUT) or self._is_captured() or self._has_tqdm_bar():
+        frames = frames_of(self._thread_id)
+        if is_inside(frames, *_PACKAGES_WITH_OWN_OUTPUT) or self._is_captured() or self._has_tqdm_bar():
             self._looks = 0
         elif cell_stack.waits_for_ray(frames):
             self._looks += 1

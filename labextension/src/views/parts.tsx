@@ -46,7 +46,7 @@ export function Button(props: ButtonProps) {
 }
 
 const CODE =
-  /(`[^`]+`|%%?ray_[a-z]+(?: (?:add|errors|resume|restore|undo|wait)\b)?(?: --[a-z-]+(?: \d+\w*)?)*|--[a-z][a-z-]+|\bray(?:\.\w+)+\(\)|\b[a-z_]+=\d+(?:\.\d+)?)/;
+  /(`[^`]+`|%%?ray_[a-z]+(?: (?:adapt|add|errors|export|forget|history|import|list|logs|rebuild|remove|restore|resume|save|scale|undo|wait)\b)?(?: --[a-z-]+(?: \d+\w*)?)*|--[a-z][a-z-]+|\bray(?:\.\w+)+\(\)|\b[a-z_]+=\d+(?:\.\d+)?)/;
 
 /** A sentence whose `quoted` parts, magics, calls and options are set as code. */
 export function Prose({ text }: { text: string }) {
