@@ -1,6 +1,7 @@
 """Each variable comes back right, or has a caveat that was shown beforehand."""
 
 import ctypes
+import marshal
 import os
 import sys
 
@@ -178,7 +179,9 @@ def test_what_nobody_misses_is_listed_without_a_warning(cells, cell):
 def module(tmp_path, cells):
     (tmp_path / "own_store.py").write_text(
         "import threading\nclass Results:\n def __init__(self): self.rows, self.lock = [], threading.Lock()\n"
-        "results = Results(); CONFIG = {'lr': 0.1, 'tags': {'a', 'b', 'c'}}"
+        "results = Results(); CONFIG = {'lr': 0.1, 'tags': {'a', 'b', 'c'}}\n"
+        "import json\ndef times(n): return lambda x: n * x\ndef step(x): return x\n"
+        "STEPS = {'lambda': lambda x: x, 'closure': times(1), 'library': json.dumps, 'named': step}"
     )
     sys.path.insert(0, str(tmp_path))
     yield lambda: cells.checkpointer.flush() and sys.modules.pop("own_store")
@@ -186,10 +189,27 @@ def module(tmp_path, cells):
 
 
 def test_an_imported_name_that_was_not_changed_is_the_modules_own_again(cells, module):
-    cells.run("from own_store import results, CONFIG as settings")
+    cells.run("from own_store import results, STEPS, CONFIG as settings")
     module()
     cells.check("import own_store; assert results is own_store.results and settings is own_store.CONFIG")
+    cells.check("import own_store; assert STEPS is own_store.STEPS")
     assert cells.caveats() == {}
+
+
+@pytest.mark.parametrize(
+    ("key", "function", "result"),
+    [
+        ("lambda", "lambda x: 2 * x", 6),
+        ("closure", "times(2)", 6),
+        ("library", "marshal.dumps", marshal.dumps(3)),
+        ("named", "step", 6),
+    ],
+)
+def test_an_imported_value_keeps_a_function_that_replaced_one_of_the_same_name(cells, module, key, function, result):
+    cells.run("import marshal; from own_store import STEPS, times\ndef step(x): return 2 * x")
+    cells.run(f"STEPS[{key!r}] = {function}")
+    module()
+    assert cells.restored()["STEPS"][key](3) == result
 
 
 def test_an_imported_name_that_was_changed_has_a_caveat(cells, module):

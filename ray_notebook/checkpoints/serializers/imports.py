@@ -4,6 +4,7 @@ Such a variable comes back by import if a fresh import gives an equal value, so 
 Otherwise it comes back as the saved copy, or by import if it has none, with a caveat either way.
 """
 
+import gc
 import pickle
 import sys
 import types
@@ -86,13 +87,17 @@ class _DigestPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is list:
             return NotImplemented
-        if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
-            return list, (), getattr(value, "__qualname__", value.__name__)
-        if instances.is_library_function(value):
-            return list, (), value.__qualname__
+        if isinstance(value, types.CodeType):
+            return list, (), (value.co_code, value.co_consts, value.co_names)
+        if isinstance(value, types.FunctionType) and not definitions.is_importable(value):
+            return list, (), _function_contents(value)
+        is_named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType)
+        if is_named or instances.is_library_function(value):
+            return list, (), (getattr(value, "__module__", None), getattr(value, "__qualname__", value.__name__))
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):  # Its own pickle holds the address of its storage.
-            return list, (), value.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
+            data = value.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
+            return list, (), (str(value.dtype), tuple(value.shape), data)
         try:
             reduced = value.__reduce_ex__(5)
         except Exception:
@@ -107,6 +112,14 @@ class _DigestPickler(pickle.Pickler):
                 pair for pair in dict.items(value) if pair[0] not in ("backend", "backend_fallback", "interactive")
             )
         return list, (), [make, arguments, state, list(items or ()), list(pairs or ())]
+
+
+def _function_contents(function: types.FunctionType) -> object:
+    """Return what tells one lambda or closure from another. Those of a library may also enclose its caches."""
+    enclosed = gc.get_referents(*function.__closure__ or ())
+    if refusals.is_installed(str(function.__globals__.get("__name__"))):
+        enclosed = [part for part in enclosed if is_atom(part) or isinstance(part, types.FunctionType)]
+    return function.__module__, function.__code__, function.__defaults__, function.__kwdefaults__, enclosed
 
 
 def _without_caches(state: Any, kind: type) -> object:
