@@ -52,6 +52,10 @@ class Notices:
             self._problems.append(message)
         self._problem_told = True
 
+    def tell(self, message: str) -> None:
+        """Note a message that is told whatever else has been."""
+        self._problems.append(message)
+
     def take(self) -> list[str]:
         """Return the lines that have not been printed yet."""
         for key, names in self._trials.items():

@@ -13,6 +13,10 @@ import psutil
 import pytest
 
 from ray_notebook import checkpoints
+from ray_notebook.checkpoints.devices import health
+from ray_notebook.checkpoints.save.save_queue import SaveQueue
+from ray_notebook.checkpoints.save.variables import Variables
+from ray_notebook.checkpoints.storage import store
 from ray_notebook.errors import RayNotebookError
 from support.keeping import keep, keep_cell
 from support.namespaces import fresh
@@ -157,3 +161,14 @@ def test_a_save_outlives_its_kernel_and_holds_none_of_its_ports(kernel):
     (kernel.cwd / "go").touch()
     kernel.result(restoring)
     assert kernel.value("log") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("gpu_first", [True, False])
+def test_a_gpu_error_and_a_failed_save_are_both_told(tmp_path, monkeypatch, gpu_first):
+    monkeypatch.setattr(health, "lasting_error", lambda: "device-side assert")
+    store.claim(tmp_path)
+    queue = SaveQueue(tmp_path, Variables({}), root=None, budget=None, fork=False, hang_s=1)
+    for step in [queue.work_while_idle, lambda: queue.fail("the disk is full")][:: 1 if gpu_first else -1]:
+        step()
+    told = "".join(queue.notices.take())
+    assert "device-side assert" in told and "the disk is full" in told

@@ -315,7 +315,7 @@ class SaveQueue:
         if not self._gpu_error_told and (error := health.lasting_error()):
             self._gpu_error_told = True
             health.mark(self.folder)
-            self.notices.problem(health.notice(error))
+            self.notices.tell(health.notice(error))
 
     def _with_finished_refs(self) -> set[str]:
         """Return the variables whose tasks have finished since they were saved. Ray is asked at a limited rate."""
