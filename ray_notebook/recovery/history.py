@@ -90,6 +90,12 @@ def related(me: Notebook, roots: list[Path]) -> list[Run]:
     return [run for run in runs.all_runs(*roots) if policy.relation(me, hostname(), run)]
 
 
+def with_work_for(me: Notebook, root: Path) -> list[Run]:
+    """Return the related runs whose unfinished work this kernel may take over. A batch run leaves the user's alone."""
+    found = related(me, [root, *runs.known_roots()])
+    return [run for run in found if me.front_end != "batch" or run.notebook.front_end == "batch"]
+
+
 def recent(found: list[Run]) -> list[Run]:
     """Return those of these runs whose work is still offered."""
     return [run for run in found if time.time() - run.last_active_at() < _OFFERED_FOR_S]

@@ -17,6 +17,7 @@ from ray_notebook.checkpoints.storage import store
 from ray_notebook.monitor.train_runs import TrainReport, TrainRunInfo
 from ray_notebook.recovery import runs
 from ray_notebook.recovery.identity import Notebook
+from ray_notebook.recovery.loops import offers
 from ray_notebook.recovery.policy import Decision
 from ray_notebook.recovery.train import files, following, matching, messages, records, results
 from ray_notebook.recovery.train.records import Fit, FitRecord, TunerRecord
@@ -122,6 +123,18 @@ def service(home):
 def test_a_run_is_taken_over_if_its_own_kernel_crashed_even_with_no_variable_to_restore(home, service, phase, named):
     _, record = ended_run(home, phase=phase)
     assert len(service.report(Decision())) == named == record.path.exists()
+
+
+def test_a_batch_run_leaves_the_crashed_work_of_the_notebooks_user_alone(home, service):
+    run, record = ended_run(home)
+    (run.folder / store.RUNNING).mkdir()
+    autosave = service.kernel.autosave
+    assert offers.runs_with_saves(autosave.notebook, autosave.settings.root)
+    autosave.notebook = replace(autosave.notebook, front_end="batch")
+    assert not offers.runs_with_saves(autosave.notebook, autosave.settings.root)
+    assert service.report(Decision()) == []
+    service.close()
+    assert record.path.exists()
 
 
 def test_a_resume_drops_the_calls_that_had_returned_before_its_save(home, service):

@@ -8,7 +8,7 @@ from ray_notebook.checkpoints.devices import health
 from ray_notebook.checkpoints.reports import Progress
 from ray_notebook.checkpoints.storage import manifest, store
 from ray_notebook.host.text import clip_list
-from ray_notebook.recovery import history, runs
+from ray_notebook.recovery import history
 from ray_notebook.recovery.identity import Notebook
 from ray_notebook.recovery.last_cell import cell_name
 from ray_notebook.recovery.loops import saved_cell
@@ -70,7 +70,7 @@ def skipped_settings(saved: SavedCell, advice: str = "") -> list[ReportSection]:
 
 def runs_with_saves(me: Notebook, root: Path) -> list[Run]:
     """Return this notebook's runs that ended in the middle of a saved cell, newest first."""
-    recent = history.recent(history.related(me, [root, *runs.known_roots()]))
+    recent = history.recent(history.with_work_for(me, root))
     return [run for run in recent if (run.folder / store.RUNNING).is_dir() and not store.in_use(run.folder)]
 
 

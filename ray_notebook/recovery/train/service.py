@@ -63,7 +63,7 @@ class TrainService(KernelService):
     def report(self, decision: Decision) -> list[ReportSection]:
         """Take over the runs that a crash left, and name them. After any other ending, delete their records."""
         autosave, last = self.kernel.autosave, decision.last
-        related = history.related(autosave.notebook, [autosave.settings.root, *runs.known_roots()])
+        related = history.with_work_for(autosave.notebook, autosave.settings.root)
         found = [record for run in reversed(related) for record in _records_of(run) if not record.kernel.alive()]
         for record in found:
             # The kernel that had the record last decides. That may not be the last one of this notebook.
