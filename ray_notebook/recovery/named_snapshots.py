@@ -10,6 +10,7 @@ It is no run, so neither its age nor the disk budget ever deletes it.
 """
 
 import contextlib
+import functools
 import logging
 import re
 import secrets
@@ -21,7 +22,6 @@ from pathlib import Path
 
 from ray_notebook.checkpoints.reports import Progress
 from ray_notebook.checkpoints.storage import manifest, retention, store
-from ray_notebook.checkpoints.storage.chunks import blob_size
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.files import write_atomic
 from ray_notebook.host.records import read_each, read_record, write_record
@@ -87,27 +87,23 @@ def newer_release_notices(roots: Iterable[Path]) -> list[str]:
     return read_each(_folders(roots), _read).notices
 
 
-def create(run: Run, name: str, progress: Progress | None = None) -> NamedSnapshot:
+def create(run: Run, name: str, progress: Progress = lambda *_: None) -> NamedSnapshot:
     """Make a snapshot of a run's newest checkpoint. No writer may be at work in that run."""
     checkpoint, beside = manifest.newest(run.folder), run.folder.parent / store.SNAPSHOTS
     if checkpoint is None:
         raise RayNotebookError("There is no checkpoint to make a snapshot of. Run %ray_state save, and try again.")
     number = max([time.time_ns() // 1000, *(retention.run_number(other) + 1 for other in beside.glob("*"))])
     snapshot = NamedSnapshot(name, run.id, replace(run, folder=beside / f"{number}-{secrets.token_hex(3)}"))
-    folder, files, done = snapshot.folder, checkpoint.files(), 0
+    folder = snapshot.folder
     try:
         store.create(folder)
         snapshot.run.write()
         write_record(folder / _RECORD, FORMAT, {"name": name, "run": run.id})
         with contextlib.suppress(FileNotFoundError):
             write_atomic(folder / store.STATEMENTS, (run.folder / store.STATEMENTS).read_bytes())
-        total = blob_size(files)
-        for file in files:
-            store.share_file(run.folder / "chunks" / file, folder / "chunks" / file)
-            done += blob_size([file])
-            if progress:
-                progress(f"Saving the snapshot {name}", done, total)
-        manifest.write(folder, checkpoint, changed=True)
+        store.copy_checkpoint(
+            run.folder, checkpoint, folder, functools.partial(progress, f"Saving the snapshot {name}")
+        )
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, OSError):

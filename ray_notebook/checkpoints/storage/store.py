@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ray_notebook.checkpoints.reports import Cell, Progress
 from ray_notebook.checkpoints.storage import manifest
+from ray_notebook.checkpoints.storage.chunks import blob_size
+from ray_notebook.checkpoints.storage.manifest import Checkpoint
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.files import hold_shared_lock, is_locked, read_json, tail, write_atomic, write_json
 from ray_notebook.host.paths import private_dir
@@ -83,6 +85,20 @@ def share_file(source: Path, target: Path) -> bool:
         write_atomic(target, source.read_bytes())
         return False
     return True
+
+
+def copy_checkpoint(
+    source: Path, checkpoint: Checkpoint, target: Path, progress: Callable[[int, int], None] = lambda done, total: None
+) -> None:
+    """Give the store `target` this checkpoint of `source`, with all its files. `progress` gets counts of bytes."""
+    create(target)
+    files = checkpoint.files()
+    done, total = 0, blob_size(files)
+    for file in files:
+        share_file(source / "chunks" / file, target / "chunks" / file)
+        done += blob_size([file])
+        progress(done, total)
+    manifest.write(target, checkpoint, changed=True)
 
 
 def hold_writer_lock(store: Path) -> int:

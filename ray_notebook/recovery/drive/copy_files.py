@@ -18,7 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ray_notebook.checkpoints.storage import manifest, store
+from ray_notebook.checkpoints.storage import store
 from ray_notebook.checkpoints.storage.archive import MALFORMED
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
 from ray_notebook.host.files import read_end, write_atomic
@@ -110,11 +110,7 @@ def stage(folder: Path, draft: Path) -> int:
         shutil.rmtree(draft, ignore_errors=True)
         try:
             for each, checkpoint in records.checkpoints_in(folder).items():
-                target = draft / each.relative_to(folder)
-                store.create(target)
-                for chunk in checkpoint.files():
-                    store.share_file(each / "chunks" / chunk, target / "chunks" / chunk)
-                manifest.write(target, checkpoint, changed=True)
+                store.copy_checkpoint(each, checkpoint, draft / each.relative_to(folder))
             for name in names_in(folder):
                 if part_of(name) not in ("chunks", "checkpoints"):
                     (draft / name).parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ray_notebook.checkpoints.storage import links, manifest, store
-from ray_notebook.checkpoints.storage.chunks import Chunks
 from ray_notebook.checkpoints.storage.manifest import Checkpoint
 from ray_notebook.host.json_data import JsonData
 from ray_notebook.host.records import read_record, write_record
@@ -155,13 +154,6 @@ def delete(owner: Path) -> None:
     shutil.rmtree(owner / store.RUNNING, ignore_errors=True)
 
 
-def copy_checkpoint(source: Path, checkpoint: Checkpoint, target: Path) -> None:
-    """Give another store this checkpoint. The two share its files."""
-    store.create(target)
-    Chunks(target).adopt(Chunks(source), checkpoint.files())
-    manifest.write(target, checkpoint, changed=True)
-
-
 def keep_what_can_be_resumed(newest: SavedCell) -> None:
     """Set the save before `newest` aside if it is easier to resume, and delete what is no longer of use."""
     folder, earlier = newest.folder, newest.folder / store.EARLIER
@@ -171,7 +163,7 @@ def keep_what_can_be_resumed(newest: SavedCell) -> None:
     if is_better or not level:
         shutil.rmtree(earlier, ignore_errors=True)
     if previous and is_better:
-        copy_checkpoint(folder, previous.checkpoint, earlier)
+        store.copy_checkpoint(folder, previous.checkpoint, earlier)
         previous.position.write(earlier, previous.checkpoint.number)
     needed = {folder / f"position-{item.number}.json" for item in manifest.listing(folder)}
     for path in set(folder.glob("position-*.json")) - needed:

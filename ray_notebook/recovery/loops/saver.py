@@ -18,6 +18,7 @@ from ray_notebook.checkpoints.save.save_process import ExtraSteps
 from ray_notebook.checkpoints.save.save_queue import SaveQueue
 from ray_notebook.checkpoints.save.variables import Variables
 from ray_notebook.checkpoints.storage import manifest, store
+from ray_notebook.checkpoints.storage.chunks import Chunks
 from ray_notebook.host.suppressed import log_error, logged
 from ray_notebook.recovery.loops import data_loaders, iterators, saved_cell
 from ray_notebook.recovery.loops.cell_code import CellCode
@@ -224,7 +225,9 @@ class _PositionSteps(ExtraSteps):
         if not manifest.listing(folder) and (run / store.OWNER).exists():
             store.wait_for_writer(run)
             if base := manifest.newest(run):
-                saved_cell.copy_checkpoint(run, replace(base, number=0), folder)
+                store.create(folder)
+                Chunks(folder).adopt(Chunks(run), base.files())  # This save writes what could not be linked.
+                manifest.write(folder, replace(base, number=0), changed=True)
         self._position.write(folder, request.number)
 
     def after_commit(self, request: SaveRequest) -> dict[str, Any]:

@@ -298,3 +298,15 @@ def test_a_save_in_format_1_can_be_resumed(tmp_path, monkeypatch):
     resumption = resuming.load(saved, resuming.plan_resume(saved, {}, (), ()), namespace)
     assert list(resumption.start(namespace)) == [(2, "c"), (3, "d")] and namespace["seen"] == ["a", "b"]
     assert later_changes._read(SAMPLE, Path("1-abcdef")) == {"seen": None, "other": "0123456789abcdef"}
+
+
+def test_the_earlier_save_has_its_data_where_there_are_no_hard_links(new_cell, monkeypatch):
+    def refuse(*paths):
+        raise OSError("no links")
+
+    monkeypatch.setattr("os.link", refuse)
+    cell = new_cell("big = bytes(range(256)) * 99\nfor n in (n for n in big):\n    if n == 3: crash()")
+    cell.run()
+    _, earlier = cell.saves()
+    files = earlier.checkpoint.files()
+    assert files and all((earlier.folder / "chunks" / file).exists() for file in files)
