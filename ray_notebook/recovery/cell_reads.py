@@ -14,6 +14,7 @@ from typing import Any
 
 from ray_notebook.checkpoints.cell_names import EVERYTHING, nested_code
 from ray_notebook.checkpoints.save.walk import functions_in
+from ray_notebook.recovery import cell_syntax
 
 _WORD = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _EXPANSION = re.compile(r"\$\w+|\{[^{}]*\}")
@@ -94,7 +95,8 @@ class _Reader:
                 self.block([ast.Assign([target], values), *body], bound)
                 self.block(otherwise, bound)
             case ast.With(items, body) | ast.AsyncWith(items, body):
-                return self.block([*map(_entering, items), *body], bound)
+                after = self.block([*map(_entering, items), *body], bound)
+                return bound if cell_syntax.may_suppress(items) else after
             case ast.Try(body, handlers, otherwise, final) | ast.TryStar(body, handlers, otherwise, final):
                 after = self.block([*body, *otherwise], bound)
                 for handler in handlers:

@@ -64,6 +64,11 @@ def names_of(statements: Iterable[ast.stmt]) -> Names:
     return Names(needed, _follow(statements, set(), needed))
 
 
+def may_suppress(items: Iterable[ast.withitem]) -> bool:
+    """Say whether a `with` statement may go on after its block has raised."""
+    return any("suppress" in ast.unparse(item) for item in items)
+
+
 def _texts_given_to(call: ast.Call) -> Iterator[str]:
     return (str(each.value) for each in call.args if isinstance(each, ast.Constant))
 
@@ -108,7 +113,7 @@ def _follow(nodes: Iterable[ast.AST | None], bound: set[str], needed: set[str]) 
                 caught = [branch(ast.Name(each.name or "", ast.Store()), each.type, *each.body) for each in handlers]
                 surely = branch(*body, *otherwise).intersection(*caught)
                 bound |= branch(*final) | surely
-            case ast.With(items) if any("suppress" in ast.unparse(item) for item in items):
+            case ast.With(items) if may_suppress(items):
                 branch(*ast.iter_child_nodes(node))
             case ast.match_case() | ast.BoolOp() | ast.IfExp():
                 branch(*ast.iter_child_nodes(node))

@@ -35,6 +35,7 @@ def analysed(cell):
     [
         *("x", "x += 1", "x = x + 1", "del x", "x[0] = 1", "x.a = 1", "f'{x!r}'", "await x", "y = await f(x)"),
         *("async with x as y: pass", "async for y in x: pass", "[x for y in z]", "[x for x in x]", "y: x = 1"),
+        "with contextlib.suppress(OSError): x = f()\nx",
         *("if c: x = 1\nx", "for x in []: pass\nx", "while c: x = 1\nx", "try: x\nexcept NameError: x = 1"),
         *("try: x = f()\nexcept E: pass\nx", "try: pass\nfinally: x", "match c:\n case 1: x = 1\nx"),
         *("match c:\n case x.RED: pass", "for y in z:\n if y: continue\n x", "x: int\nx", "def f(a=x): pass"),

@@ -11,18 +11,21 @@ from typing import Any
 
 from ray_notebook.recovery import cell_syntax
 from ray_notebook.recovery.loops.save_points import Place
-from ray_notebook.recovery.rebuilding import calls, effects, syntax
+from ray_notebook.recovery.rebuilding import calls, cell_text, effects, syntax
 from ray_notebook.recovery.rebuilding.syntax import Use
 
 # A resume brings back what these change, or they change nothing.
-_KEPT_MAGICS = ("env", "set_env", "cd", "pip", "conda", "time", "timeit")
+_KEPT_MAGICS = ("env", "set_env", "cd", "pip", "conda", "timeit")
 
 
 def with_lost_effects(statements: Sequence[ast.stmt], place: Place, namespace: Mapping[str, Any]) -> Iterator[ast.stmt]:
     """Yield such statements before `place`. Of the loop there, whose calls are made again, only assignments count."""
     scope = _LiveScope(namespace, {})
     for statement in _simple(statements[: place.statement]):
-        if magic := cell_syntax.magic_of(statement):
+        magic = cell_syntax.magic_of(statement)
+        if magic and magic.name == "time" and (timed := cell_text.parse(magic.body or magic.line)) is not None:
+            is_lost = any(with_lost_effects(timed, Place(len(timed)), namespace))
+        elif magic:
             is_lost = magic.name not in _KEPT_MAGICS and not magic.name.startswith("ray_")
         else:
             outer = syntax.of([statement]).uses

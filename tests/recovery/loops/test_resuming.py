@@ -249,6 +249,8 @@ def test_code_runs_with_nothing_but_the_names_that_it_is_said_to_need(seed):
         *((text, True) for text in ("tool.pandas()", "tool.anything()", "tool.get_config().level = 1", "np.own = 1")),
         *((text, True) for text in ("gc.set_threshold(1)", "prepare()", "x = prepare()", "without_source()")),
         ("get_ipython().run_line_magic('load_ext', 'autoreload')", True),
+        ("get_ipython().run_line_magic('time', 'tool.pandas()')", True),
+        ("get_ipython().run_line_magic('time', 'work(rows)')", False),
         ("socket.setdefaulttimeout(1)", False),
         ("get_ipython().run_line_magic('cd', 'data')", False),
     ],
