@@ -32,6 +32,10 @@ class Actions:
         """Return and forget the ids of the tasks that the driver with this Ray job id has been asked to cancel."""
         return self._cancels.pop(job_id, [])
 
+    def forget_cancels(self) -> None:
+        """Drop the cancels that no driver has taken, because the next Ray gives the same ids to other tasks."""
+        self._cancels.clear()
+
     def _kill_actor(self, actor_id: str) -> dict[str, Any]:
         return self._ask_head("kill_actor", timeout_s=TIMEOUT_S, actor_id=actor_id)
 

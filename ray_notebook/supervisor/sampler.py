@@ -156,6 +156,7 @@ class SnapshotSampler:
         facts = self._facts()
         if self._instance and self._instance.key != _instance_key(facts):
             self._instance.machine.close()
+            self._actions.forget_cancels()
             self._instance, self._before_restart = None, self._last_answered
         if facts.base.state != "running":
             return _INTERVAL_S

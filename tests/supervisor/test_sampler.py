@@ -33,3 +33,18 @@ def test_an_idle_cluster_is_sampled_again_when_it_is_due_or_shows_work(monkeypat
     titles[7] = "ray::slow"
     assert [samples_after_a_second() for _ in range(3)] == [True, True, True]
     assert sampling.ops["snapshot"]()["tasks"]["running"] == 1
+
+
+def test_a_cancel_that_no_driver_took_does_not_reach_one_of_the_next_ray(monkeypatch):
+    monkeypatch.setattr("ray_notebook.supervisor.actions._KERNEL_ANSWERS_S", 0)
+    monkeypatch.setattr(machine.usage, "session_members", lambda session: [])
+    facts = [ClusterFacts(Snapshot("id", "default", "running"), head_pid=1)]
+    replies = {"unfinished_tasks": {"task_ids": ["ab"]}, "cancel_tasks": {}, "observe": Observation().to_dict()}
+    sampling = sampler.SnapshotSampler(lambda: facts[0], lambda op, **_: replies[op])
+    sampling._tick()
+    for job_id in ("01", "02"):
+        sampling.ops["cancel_tasks"](job_id)
+    assert sampling.ops["pulse"]("01")["cancel"] == ["ab"]
+    facts[0] = ClusterFacts(facts[0].base, head_pid=2)
+    sampling._tick()
+    assert "cancel" not in sampling.ops["pulse"]("02")
