@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from ray_notebook.host import gpus, rpc, usage
+from ray_notebook.host.gpu_processes import ContainerPids
 
 _CPU_WINDOW_S = 0.25
 _GPU_WAIT_S = 1.0
+
+_gpu_pids: dict[str, ContainerPids] = defaultdict(ContainerPids)
 
 
 def _measure(pids: list[int]) -> dict[str, Any]:
@@ -18,14 +21,16 @@ def _measure(pids: list[int]) -> dict[str, Any]:
     on_gpu: Counter[int] = Counter()
     with contextlib.closing(gpus.GpuSampler(_gpus())) as sampler:
         for sample in sampler.sample(_GPU_WAIT_S):
-            on_gpu.update({pid: size for pid, size in (sample.processes or {}).items() if size})
+            sizes = sample.processes or {}
+            here = _gpu_pids[sample.gpu.uuid].translate(sizes, sample.minor, dict.fromkeys(pids, "worker"))
+            on_gpu.update({pid: sizes[listed] or 0 for listed, pid in here.items()})
     time.sleep(max(began + _CPU_WINDOW_S - time.monotonic(), 0))
     after, elapsed_s = usage.cpu_seconds(before), time.monotonic() - began
     return {
         str(pid): {
             "cpu": round((seconds - before[pid]) / elapsed_s, 2),
             "memory": usage.own_memory(pid),
-            "gpu_memory": on_gpu.get(pid),
+            "gpu_memory": on_gpu.get(pid) or None,
         }
         for pid, seconds in after.items()
     }

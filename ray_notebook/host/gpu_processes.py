@@ -64,6 +64,8 @@ class ContainerPids:
 
     def translate(self, listed: Collection[int], minor: int | None, names: Mapping[int, str]) -> dict[int, int]:
         """Return the result of `pair_up`. Processes are read only after a change, or rarely while one is unknown."""
+        if not has_own_pids():
+            return {pid: pid for pid in listed}
         if set(listed) != self._listed or time.monotonic() > self._scan_at:
             self._listed, self._pairs = set(listed), pair_up(listed, processes_on(minor), names, self._pairs)
             self._scan_at = math.inf if len(self._pairs) == len(listed) else time.monotonic() + _RESCAN_S

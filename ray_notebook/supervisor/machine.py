@@ -169,9 +169,7 @@ class Machine:
 
     def _gpu_holders(self, sample: GpuUsage, names: dict[int, str]) -> list[GpuHolder]:
         sizes = sample.processes or {}
-        here = {pid: pid for pid in sizes}
-        if gpu_processes.has_own_pids():
-            here = self._gpu_pids[sample.gpu.uuid].translate(sizes, sample.minor, names)
+        here = self._gpu_pids[sample.gpu.uuid].translate(sizes, sample.minor, names)
         holders = [GpuHolder(pid, names.get(pid, "another program"), sizes[listed]) for listed, pid in here.items()]
         if rest := [size for listed, size in sizes.items() if listed not in here]:
             # The host's pid means nothing in a container, and could be that of another process here.

@@ -211,8 +211,11 @@ def test_what_a_name_stands_for(what, pids):
     assert [target.pid for target in matching(what, Running(tasks), others)] == pids
 
 
-def test_a_process_has_its_memory_on_all_gpus(tmp_path, monkeypatch):
-    machine = nvml.Machine(nvml.build(tmp_path), tmp_path).gpu().gpu().process(0, 1, 300).process(1, 1, 400)
+@pytest.mark.parametrize("listed", [1, 40_000], ids=["on the host", "in a container"])
+def test_a_process_has_its_memory_on_all_gpus(tmp_path, monkeypatch, listed):
+    monkeypatch.setattr("ray_notebook.host.gpu_processes.has_own_pids", lambda: listed != 1)
+    monkeypatch.setattr("ray_notebook.host.gpu_processes.processes_on", lambda minor: {1})
+    machine = nvml.Machine(nvml.build(tmp_path), tmp_path).gpu().gpu().process(0, listed, 300).process(1, listed, 400)
     monkeypatch.setattr(process_usage, "_GPU_WAIT_S", 60)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, value in machine.env.items():
