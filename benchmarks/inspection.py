@@ -50,7 +50,7 @@ napping = [nap.remote() for _ in range(1000)]
 
 def report_hooks(kernel, wait):
     ours, theirs = [], []
-    turns = [(ours, "watch.ray_connected(again=False)"), (theirs, "watch.close()")]
+    turns = [(ours, "watch.ray_connected(ray_died=False)"), (theirs, "watch.close()")]
     for index in range(ROUNDS):
         for costs, switch in turns[:: 1 if index % 2 else -1]:
             kernel.run(switch)
@@ -96,7 +96,7 @@ def main():
         (record,) = records.all_records()
         for wait in (False, True):
             report_hooks(kernel, wait)
-        kernel.run("watch.ray_connected(again=False)")
+        kernel.run("watch.ray_connected(ray_died=False)")
         kernel.run(WORK)
         kernel.send("ray.get(napping)")
         time.sleep(5)

@@ -87,11 +87,11 @@ def auth_tokens(found: Iterable[ClusterRecord]) -> list[str]:
     return [token for token in tokens if len(token) >= _MIN_TOKEN_LENGTH]
 
 
-def snapshots(history: bool = False, viewer: bool = False) -> list[Snapshot]:
+def snapshots() -> list[Snapshot]:
     """Return a snapshot of every cluster that has a record. Those that run come first."""
     found = sorted(all_records(), key=lambda r: (not r.is_active, not r.is_local, r.name))
     with ThreadPoolExecutor(8) as pool:  # so that one frozen supervisor delays the rest only once
-        return list(pool.map(lambda record: snapshot_of(record, history, viewer), found))
+        return list(pool.map(lambda record: snapshot_of(record, viewer=False), found))
 
 
 def snapshot_of(record: ClusterRecord, history: bool = False, viewer: bool = True) -> Snapshot:

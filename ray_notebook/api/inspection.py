@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -97,36 +97,44 @@ def targets(record: ClusterRecord, what: str) -> list[Target]:
     return found
 
 
-def ask_node(
-    record: ClusterRecord, snapshot: Snapshot, node_id: str, op: str, /, timeout_s: float, **params: Any
-) -> dict[str, Any]:
-    """Send a request to our process on a node, which is the head process or a worker's node process."""
-    if not snapshot.external and any(node.head and node.id == node_id for node in snapshot.nodes):
-        return control.call_head(record, op, timeout_s, **params)
-    address = control.call(record, "node_address", node_id=node_id)["address"]
-    if not address:
-        raise RayNotebookError("Its node was not started through ray-notebook, or has left.")
-    return node_rpc.request(address, record.read_token(), op, params, timeout_s)
+def ask_nodes(
+    record: ClusterRecord,
+    snapshot: Snapshot,
+    op: str,
+    pids: Mapping[str | None, Collection[int]],
+    timeout_s: float,
+    **params: Any,
+) -> dict[str | None, dict[str, Any] | RayNotebookError]:
+    """Ask our process on each node, or the head process for None, about its `pids`. Return each reply or error."""
+    record = record.refreshed()
+    heads = {None, *(node.id for node in snapshot.nodes if node.head and not snapshot.external)}
+
+    def ask(node_id: str | None) -> dict[str, Any] | RayNotebookError:
+        request = {"pids": list(pids[node_id]), **params}
+        try:
+            if node_id in heads:
+                return control.call_head(record, op, timeout_s, **request)
+            if address := control.call(record, "node_address", node_id=node_id)["address"]:
+                return node_rpc.request(address, record.read_token(), op, request, timeout_s)
+            return RayNotebookError("Its node was not started through ray-notebook, or has left.")
+        except RayNotebookError as error:  # One node must not hide the others.
+            log_error(_log, "asking a node about its processes", error)
+            return error
+
+    with ThreadPoolExecutor(max(len(pids), 1)) as pool:
+        return dict(zip(pids, pool.map(ask, pids), strict=True))
 
 
 def _ask_about(
     record: ClusterRecord, snapshot: Snapshot, op: str, works: Iterable[Work]
 ) -> dict[str | None, dict[str, Any] | None]:
     """Ask each node about its processes among `works`. Return the replies by node id, with None for a silent node."""
-    pids: dict[str, set[int]] = defaultdict(set)
+    pids: dict[str | None, set[int]] = defaultdict(set)
     for work in works:
         if work.node_id and work.pid:
             pids[work.node_id].add(work.pid)
-
-    def ask(node_id: str) -> dict[str, Any] | None:
-        try:
-            return ask_node(record.refreshed(), snapshot, node_id, op, _NODE_TIMEOUT_S, pids=list(pids[node_id]))
-        except RayNotebookError as error:  # One node must not hide the others.
-            log_error(_log, "asking a node about its processes", error)
-            return None
-
-    with ThreadPoolExecutor(32) as pool:
-        return dict(zip(pids, pool.map(ask, pids), strict=True))
+    replies = ask_nodes(record, snapshot, op, pids, _NODE_TIMEOUT_S)
+    return {node_id: reply if isinstance(reply, dict) else None for node_id, reply in replies.items()}
 
 
 def _with_names(record: ClusterRecord, snapshot: Snapshot, running: Running) -> Running:

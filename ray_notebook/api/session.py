@@ -77,6 +77,7 @@ class Session:
         self.autosave: Autosave | None = None
         self.services: list[KernelService] = []
         self.view: SessionView | None = None
+        self._last_connected_to: ClusterRecord | None = None
         self.options: dict[str, Any] = {}
         """The driver's options that this process has been given so far."""
         self._wanted: ClusterRecord | None = None
@@ -229,11 +230,13 @@ class Session:
 
     def connected(self, *, again: bool) -> None:
         """Handle a new connection to Ray. With `again`, bring back the object refs of the one before."""
+        before, self._last_connected_to = self._last_connected_to, self.record
+        died = before is not None and self.record.ray_died_since(before)
         self._loss_told = False
         self._register()
         if self.autosave is not None:
             self.autosave.ray_connected()
-            self._tell_services("keep running work through a crash", lambda service: service.ray_connected(again=again))
+            self._tell_services("keep running work through a crash", lambda each: each.ray_connected(ray_died=died))
             news = self.autosave.ray_reconnected() if again else None
             if news:
                 print(news, file=sys.stderr)

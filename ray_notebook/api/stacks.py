@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 from ray_notebook.api import clusters, inspection
-from ray_notebook.cluster import cell_log, control, native_stacks
+from ray_notebook.cluster import cell_log, native_stacks
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.platform import hostname
@@ -99,18 +98,9 @@ def _ask_nodes(
     for target in targets:
         # Of someone else's cluster, only the drivers on this machine know us.
         by_node[None if record.external and target.host == hostname() else target.node_id].append(target)
-
-    def ask(node_id: str | None) -> dict[str, Any] | RayNotebookError:
-        pids = [target.pid for target in by_node[node_id]]
-        try:
-            if node_id is None:
-                return control.call_head(record, op, timeout_s, pids=pids, **params)
-            return inspection.ask_node(record, snapshot, node_id, op, timeout_s, pids=pids, **params)
-        except RayNotebookError as error:  # One node must not hide the others.
-            return error
-
-    with ThreadPoolExecutor(len(by_node)) as pool:
-        return list(zip(by_node.values(), pool.map(ask, by_node), strict=True))
+    pids = {node_id: [target.pid for target in its] for node_id, its in by_node.items()}
+    replies = inspection.ask_nodes(record, snapshot, op, pids, timeout_s, **params)
+    return [(its, replies[node_id]) for node_id, its in by_node.items()]
 
 
 class _Sources:

@@ -32,7 +32,6 @@ from ray_notebook.recovery.drive import client as drive
 from ray_notebook.recovery.drive import status as drive_status
 from ray_notebook.recovery.drive.service import DriveCopies
 from ray_notebook.recovery.faults import tell
-from ray_notebook.recovery.history import Crash, crashes
 from ray_notebook.recovery.history_listing import History
 from ray_notebook.recovery.listing import Forgotten, Listing
 from ray_notebook.recovery.loops.service import LoopService
@@ -40,11 +39,8 @@ from ray_notebook.recovery.progress import progress_line
 from ray_notebook.recovery.report import Recovery
 from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.train.following import forget_all_but_runs, forget_runs
-from ray_notebook.recovery.train.service import TrainService
 
 __all__ = [
-    "Crash",
-    "crashes",
     "exclude",
     "export_file",
     "forget",
@@ -204,9 +200,7 @@ def resume(*, overwrite: bool = False) -> None:
     It refuses to set back a variable that other cells have changed since, unless `overwrite` is set.
     """
     __tracebackhide__ = True
-    loops, train = _need_loops("resume"), session.of_this_process().service(TrainService)
-    assert train is not None
-    loops.resume(overwrite=overwrite, on_resume=train.cell_resumed)
+    _need_loops("resume").resume(overwrite=overwrite)
 
 
 def undo() -> Recovery:

@@ -78,12 +78,6 @@ def names_used(code: CodeType) -> frozenset[str]:
     return frozenset(found | {EVERYTHING} if found & _DYNAMIC_NAMES else found)
 
 
-def names_of_cell(source: str) -> set[str]:
-    """Return the globals that a cell uses: exactly for plain Python, and generously if it has magics."""
-    code = _compile(source)
-    return set(names_used(code)) if code else words(source)
-
-
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     """Yield `code`, and that of each function, class and comprehension inside it."""
     yield code

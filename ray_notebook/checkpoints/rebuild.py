@@ -240,13 +240,6 @@ def array_on_tensor(data: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(data).numpy()
 
 
-def assign_variables(target: Any, values: list[Any]) -> None:
-    """Give the variables of a Keras object these values. Only older checkpoints call this."""
-    for variable, value in zip(target.variables, values, strict=True):
-        if value is not None:
-            variable.assign(value)
-
-
 def remote(definition: Any, options: dict[str, Any]) -> Any:
     """Make a remote function or an actor class."""
     import ray

@@ -1,6 +1,5 @@
 """Handing variables from one process to another, in the format of a checkpoint."""
 
-import sys
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -24,7 +23,7 @@ def save_values(folder: Path, namespace: dict[str, Any], names: Collection[str])
     """Save these variables whole, credentials included, in this process."""
     store.create(folder)
     values = {name: namespace[name] for name in names if name in namespace}
-    prefetcher = Prefetcher(Variables(values), fetch_bytes=sys.maxsize, for_others=True)
+    prefetcher = Prefetcher(Variables(values), for_others=True)
     prefetcher.deep = set(values)
     number = store.last_number(folder) + 1
     request = SaveRequest(
@@ -53,12 +52,12 @@ def load_values(folder: Path, namespace: dict[str, Any]) -> RestoreReport:
     return restoring.load(folder, checkpoint, namespace, checkpoint.names()).report
 
 
-def names_read(text: str, namespace: dict[str, Any]) -> set[str]:
-    """Return the variables that a cell may use, by itself or through the functions and objects that it uses."""
+def names_read(names: Collection[str], namespace: dict[str, Any]) -> set[str]:
+    """Return those of `names` that are variables, and all variables that their functions and objects may use."""
     variables = Variables(namespace).all()
 
     def globals_of(name: str) -> set[str]:
         functions = (each for each in functions_in(variables[name]) if each.__globals__ is namespace)
         return {used for each in functions for used in cell_names.names_used(each.__code__)}
 
-    return reachable(cell_names.names_of_cell(text), globals_of, among=variables)
+    return reachable(names, globals_of, among=variables)

@@ -73,7 +73,7 @@ class TaskWatch(KernelService):
         self._active_at = 0.0
         self._counts = Paced(self._count, share=0.02)
 
-    def ray_connected(self, *, again: bool) -> None:
+    def ray_connected(self, *, ray_died: bool) -> None:
         """Start anew, because a new connection has new tasks and a new Ray job id."""
         from ray_notebook.engine import own_tasks
 

@@ -66,12 +66,12 @@ class LiveView(session.SessionView):
         self._thread = threading.Thread(target=context.run, args=(self._loop,), name="ray-notebook-live", daemon=True)
         self._thread.start()
 
-    def show(self, new: _Card | None, record: ClusterRecord) -> None:
+    def show(self, new: _Card, record: ClusterRecord) -> None:
         """Make `new` the card that is updated. The one before it stays as a picture."""
         with self._lock:
             if self._card:
                 self._card[0].close()
-            self._card = (new, record) if new else None
+            self._card = new, record
             self._paused, self._active_at = False, time.monotonic()
         self._wake.set()
 

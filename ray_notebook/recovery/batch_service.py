@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 class BatchRunService(KernelService):
     """Tells the supervisor that a batch run started its cluster. An `--idle-timeout` takes the place of that rule."""
 
-    def ray_connected(self, *, again: bool) -> None:
+    def ray_connected(self, *, ray_died: bool) -> None:
         """Ask for the stop, if the cluster is no older than this batch run's first start."""
         record = self.kernel.cluster()
         is_new = (record.started_at or 0) >= self.kernel.first_start_at

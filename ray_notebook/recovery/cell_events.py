@@ -38,8 +38,8 @@ class CellListener:
     def cell_started(self, cell: RunningCell) -> None:
         """Handle the start of a cell."""
 
-    def cell_continued(self, source: str) -> None:
-        """Handle the running cell going on with the rest of the crashed cell `source`."""
+    def cell_continued(self, source: str, run_id: str, saved_at: float) -> None:
+        """Handle the running cell going on with the crashed cell `source`, from that run's save at that Unix time."""
 
     def cell_ending(self, cell: RunningCell) -> None:
         """Do what must come before the save. No listener has had `cell_finished` yet."""
@@ -125,9 +125,9 @@ class CellEvents:
         if loop is not None:
             loop.add_callback(self._change_while_idle)
 
-    def note_continued(self, source: str) -> None:
+    def note_continued(self, source: str, run_id: str, saved_at: float) -> None:
         """Tell the listeners that the running cell goes on with the rest of the crashed cell `source`."""
-        self._notify("note the resumed cell", lambda listener: listener.cell_continued(source))
+        self._notify("note the resumed cell", lambda listener: listener.cell_continued(source, run_id, saved_at))
 
     def _pre_run_cell(self, info: Any) -> None:
         if os.getpid() != self._pid:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ray_notebook import checkpoints
-from ray_notebook.checkpoints.reports import Progress, Summary
+from ray_notebook.checkpoints.reports import Summary
 from ray_notebook.checkpoints.storage import manifest
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.json_data import JsonData
@@ -99,14 +99,6 @@ def with_work_for(me: Notebook, root: Path) -> list[Run]:
 def recent(found: list[Run]) -> list[Run]:
     """Return those of these runs whose work is still offered."""
     return [run for run in found if time.time() - run.last_active_at() < _OFFERED_FOR_S]
-
-
-def after_writers(over: list[Run], progress: Progress | None) -> list[EndedRun]:
-    """Wait for the writers of these runs, which outlive a kernel, and return each run with its ending."""
-    for run in over:
-        if run.is_local:
-            checkpoints.wait_for_writer(run.folder, progress)
-    return [as_ended(run) for run in over]
 
 
 def crashes() -> list[Crash]:

@@ -44,7 +44,7 @@ class KeptWorkClient(KernelService):
         self._keep_actors = options.keep_actors is not False
         self.renew()
 
-    def ray_connected(self, *, again: bool) -> None:
+    def ray_connected(self, *, ray_died: bool) -> None:
         """Hand over the new connection's socket."""
         self._connected = True
         self.renew()

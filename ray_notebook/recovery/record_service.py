@@ -29,7 +29,7 @@ class RecordService(KernelService):
         self._start = RecordedStart.of(self._chosen, options.name, record.options if is_running else given)
         self._write()
 
-    def ray_connected(self, *, again: bool) -> None:
+    def ray_connected(self, *, ray_died: bool) -> None:
         """Record the options that the cluster really has."""
         record = self.kernel.cluster()
         self._start = RecordedStart.of(self._chosen, record.name, record.options)

@@ -11,7 +11,6 @@ from ray_notebook import checkpoints
 from ray_notebook.checkpoints.storage import manifest, ref_values, retention
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
 from ray_notebook.cluster.options import StartOptions
-from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.engine import calls
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.suppressed import logged
@@ -41,7 +40,6 @@ class TaskReplay(KernelService):
         self._journal: DriverJournal | None = None
         self._is_wanted = False
         self._restores_unasked = True
-        self._cluster: ClusterRecord | None = None
         self._last_folder: Path | None = None
         """The folder of the connection that has just ended."""
         self._last_success_at = 0.0
@@ -55,13 +53,11 @@ class TaskReplay(KernelService):
         self._restores_unasked = not options.no_restore
         self._follow_run()
 
-    def ray_connected(self, *, again: bool) -> None:
+    def ray_connected(self, *, ray_died: bool) -> None:
         """Begin a folder of entries. Those of the last connection are reused only if its Ray died."""
-        before, cluster = self._cluster, self.kernel.cluster()
-        self._cluster = cluster
         last, self._last_folder = self._last_folder, None
-        if self._journal is not None and before is not None and last is not None:
-            if not cluster.ray_died_since(before):
+        if self._journal is not None and last is not None:
+            if not ray_died:
                 # What an earlier crash left stays, since a restart with more memory may be the cure for that crash.
                 self._journal.discard([last])
             elif (waiting := offers.waiting_in([last])).finished:

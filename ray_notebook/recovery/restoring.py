@@ -56,9 +56,12 @@ class RestoreHistory:
 
 def decide(me: Notebook, related: list[Run], restore: bool) -> Decision:
     """Wait for the last saves of the runs that are over, and apply the rules to those runs."""
+    over = [run for run in related if not run.is_live()]
     with progress_line() as progress:
-        over = history.after_writers([run for run in related if not run.is_live()], progress)
-    return policy.decide(me, hostname(), over, time.time(), restore=restore)
+        for run in over:
+            if run.is_local:
+                checkpoints.wait_for_writer(run.folder, progress)
+    return policy.decide(me, hostname(), [history.as_ended(run) for run in over], time.time(), restore=restore)
 
 
 def recover_last_kernel(

@@ -6,7 +6,6 @@ from typing import Any
 from ray_notebook.checkpoints.running_work import Keeping, RunningWork
 from ray_notebook.cluster import kept_work
 from ray_notebook.cluster.options import StartOptions
-from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.driver import hold
 from ray_notebook.engine import no_replay
 from ray_notebook.recovery.exit_cause import ending_of
@@ -21,7 +20,6 @@ class RunningValues(KernelService):
     def __init__(self, kernel: KernelParts) -> None:
         super().__init__(kernel)
         self._saves = self._replay = self._keep_actors = False
-        self._cluster: ClusterRecord | None = None
         self._work = RunningWork(
             Keeping(
                 run_folder=self._run_folder,
@@ -38,12 +36,9 @@ class RunningValues(KernelService):
         self._keep_actors = options.keep_actors is not False
         self._work.record(self._saves)
 
-    def ray_connected(self, *, again: bool) -> None:
+    def ray_connected(self, *, ray_died: bool) -> None:
         """Note whether Ray died, and start recording calls, unless nothing is saved."""
-        before, self._cluster = self._cluster, self.kernel.cluster()
-        self._work.resubmits_on_reconnecting = (
-            self._replay and before is not None and self._cluster.ray_died_since(before)
-        )
+        self._work.resubmits_on_reconnecting = self._replay and ray_died
         self._work.calls.clear()
         self._work.record(self._saves)
 

@@ -44,8 +44,8 @@ class KernelService(CellListener):
     def configure(self, options: "StartOptions") -> None:
         """Apply the options of a `%ray_start`. Ray may not be imported yet, and a cell is running."""
 
-    def ray_connected(self, *, again: bool) -> None:
-        """Handle a new connection to Ray. With `again`, this kernel had one before."""
+    def ray_connected(self, *, ray_died: bool) -> None:
+        """Handle a new connection to Ray. With `ray_died`, the Ray of the last connection ended, and not on request."""
 
     def ray_disconnecting(self) -> None:
         """Handle the coming end of the connection to Ray. The guard's thread may call this."""

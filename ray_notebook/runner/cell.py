@@ -99,8 +99,8 @@ def names_of(
     read, bound = cell_syntax.names_of(_parse(python).body)
     fresh = bound - read - deleted if read.isdisjoint(("eval", "exec", "globals")) else set()
     mentioned = words(python) if EVERYTHING in used else set()
-    needed = _with_what_they_use(used - assigned_first, namespace) - assigned_first
-    sent = _with_what_they_use((used | mentioned | deleted) - fresh, namespace)
+    needed = names_read(used - assigned_first, namespace) - assigned_first
+    sent = names_read((used | mentioned | deleted) - fresh, namespace)
     shells = {name for name in sent | needed if name in ADDED_BY_IPYTHON and hidden.get(name) is namespace[name]}
     inputs = (sent | needed) - shells
     variables = {
@@ -116,9 +116,7 @@ def _linked(inputs: set[str], variables: dict[str, Any], namespace: dict[str, An
     if not any(has_identity(each.__self__ if type(each) is BuiltinFunctionType else each) for each in values):
         return set()
     linked = Sharing(variables).travelling_with(inputs) - inputs
-    return linked | {
-        name for name in _with_what_they_use(frozenset(linked), namespace) if type(namespace[name]) is ModuleType
-    }
+    return linked | {name for name in names_read(linked, namespace) if type(namespace[name]) is ModuleType}
 
 
 def assigned_in(code: CodeType, *, deleted: bool = False) -> set[str]:
@@ -148,7 +146,3 @@ def _transformed(text: str) -> str:
     body = textwrap.dedent(text).lstrip("\n")
     blank_lines = text.count("\n") - body.count("\n")
     return "\n" * blank_lines + str(TransformerManager().transform_cell(body))
-
-
-def _with_what_they_use(names: frozenset[str], namespace: dict[str, Any]) -> set[str]:
-    return names_read("\n".join(name for name in names & namespace.keys() if name.isidentifier()), namespace)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ray_notebook import state
-from ray_notebook.api.state import crashes
+from ray_notebook.recovery.history import crashes
 from support.keeping import keep, keep_cell
 from support.waiting import wait_for
 

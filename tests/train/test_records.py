@@ -144,7 +144,7 @@ def test_a_resume_drops_the_calls_that_had_returned_before_its_save(home, servic
     saved_at = time.time()
     after.note_returned(run.id)
     service.report(Decision())
-    service.cell_resumed(run, saved_at - 1e-6)
+    service.cell_continued("", run.id, saved_at - 1e-6)
     assert [record.path.exists() for record in (before, after, in_another_kernel)] == [False, True, True]
 
 

@@ -6,15 +6,13 @@ from typing import Any
 from ray_notebook.checkpoints.libraries.support import (
     Caveat,
     Reduced,
+    StoredCall,
     Support,
     attributes_of,
     by_attributes,
     keeping,
     with_attributes,
 )
-
-# A kernel of 0.1.0 that meets torch after an upgrade imports this file beside its old modules, and has the name here.
-from ray_notebook.checkpoints.serializers.arrays import StoredCall  # type: ignore[attr-defined]
 
 _NEW_WORKERS = Caveat(
     "A DataLoader in it comes back without its persistent workers. It starts new ones when it is next used, so its "

@@ -63,7 +63,7 @@ class Prefetcher:
     With `for_others`, the values are for another process while this one lives, so running work is not saved.
     """
 
-    def __init__(self, variables: Variables, fetch_bytes: int = _FETCH_BYTES, *, for_others: bool = False) -> None:
+    def __init__(self, variables: Variables, *, for_others: bool = False) -> None:
         self.deep: set[str] = set()  # The names to walk whole.
         self.read_on_gpu: dict[str, set[str]] = {}  # For each variable on a GPU, those that it is read with.
         self._large_on_gpu: set[str] = set()
@@ -71,7 +71,6 @@ class Prefetcher:
         self._known_actors: dict[str, KnownActor] = {}
         self._for_others = for_others
         self._variables = variables
-        self._fetch_bytes = fetch_bytes
         self._cluster = ""
         self._stored: dict[str, set[str]] = {}
         self._old_refs: list[object] = []
@@ -221,7 +220,7 @@ class Prefetcher:
         if not ready:
             return {}
         free = memory_usage().free
-        room = min(self._fetch_bytes, free // 4)
+        room = free // 4 if self._for_others else min(_FETCH_BYTES, free // 4)
         now: list[Any] = []
         left: dict[str, RawValue | str] = {}
         for ref, size in zip(ready, objects.sizes_of(ready), strict=True):

@@ -58,7 +58,7 @@ class PicklingContext:
     on_foreign: Callable[[], None]
     lenders: Callable[[], list[Any]]
     # It is given a value, `_store` and `_store_blob`, and returns None unless the value is on a GPU.
-    reduce_on_device: Callable[[Any, Any, Any], Reduced | None] = lambda value, store, store_blob: None
+    reduce_on_device: Callable[[Any, Any, Any], Reduced | None]
     finalized: set[int] = field(default_factory=refusals.finalized_ids)
     # By id: the entry that holds an object, its place in that entry's exports, and the object, kept alive.
     shared: dict[int, tuple[str, int, object]] = field(default_factory=dict)

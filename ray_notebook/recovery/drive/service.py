@@ -7,7 +7,6 @@ from ray_notebook.recovery.drive import client, status
 from ray_notebook.recovery.faults import tell
 from ray_notebook.recovery.policy import Decision
 from ray_notebook.recovery.report import ReportSection
-from ray_notebook.recovery.runs import Run
 from ray_notebook.recovery.services import KernelParts, KernelService
 
 
@@ -53,10 +52,6 @@ class DriveCopies(KernelService):
         """List the runs on Drive again, since this machine drops its list of old ones."""
         if self._drive is not None:
             client.list_runs(self._drive)
-
-    def before_restore(self, source: Run) -> None:
-        """Download the run's data if only Drive has it."""
-        client.fetch_data(source.folder)
 
     def report(self, decision: Decision) -> list[ReportSection]:
         """Say how old the variables on offer are if they come from Drive, or else how far behind their copy is."""

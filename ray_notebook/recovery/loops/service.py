@@ -1,7 +1,7 @@
 """Saves a kernel's running cells, and offers and resumes the one that a crash cut short."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from ray_notebook import checkpoints
@@ -111,11 +111,8 @@ class LoopService(KernelService):
         if self._cells and (saver := self._cells[-1].saver):
             saver.save_soon()
 
-    def resume(self, *, overwrite: bool, on_resume: Callable[[Run, float], None]) -> None:
-        """Set the variables back to the last save of the crashed cell, and run the rest of that cell.
-
-        Between the two, `on_resume` gets the run that made the save, and the save's Unix time.
-        """
+    def resume(self, *, overwrite: bool) -> None:
+        """Set the variables back to the last save of the crashed cell, and run the rest of that cell."""
         __tracebackhide__ = True
         checkpointer = self.kernel.autosave.checkpointer
         if checkpointer is None:
@@ -130,11 +127,10 @@ class LoopService(KernelService):
         lines += [f"Set back to that point: {listed(resumption.loaded)}."] if resumption.loaded else []
         lines += [*resumption.notes, *(section.text() for section in offers.skipped_settings(resumption.saved))]
         print(printable("\n".join(lines), escape=True), flush=True)
-        on_resume(offer.run, resumption.saved.checkpoint.cell.finished_at)
         self._half_done = None
         self._drop_saves()
         checkpointer.note_resumed(position.source)
-        self.kernel.events.note_continued(position.source)
+        self.kernel.events.note_continued(position.source, offer.run.id, resumption.saved.checkpoint.cell.finished_at)
         cell = self._follow(checkpointer, position.source, resumption)
         try:
             cell.run()

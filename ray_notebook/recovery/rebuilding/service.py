@@ -44,7 +44,7 @@ class RebuildService(KernelService):
         with kernel.events.faults.catching("note the statements of earlier cells"):
             self._add_earlier_cells()
 
-    def cell_continued(self, source: str) -> None:
+    def cell_continued(self, source: str, run_id: str, saved_at: float) -> None:
         """Note the crashed cell, whose statements were never recorded."""
         self._continued, self._crashed = source, None
 

@@ -76,9 +76,9 @@ class TrainService(KernelService):
         sections = [messages.run_section(record) for record in self._unclaimed if self._enabled]
         return [*sections, messages.tuner_section(tuner)] if tuner else sections
 
-    def cell_resumed(self, run: runs.Run, saved_at: float) -> None:
+    def cell_continued(self, source: str, run_id: str, saved_at: float) -> None:
         """Delete the records of the calls that a resume skips. A later turn of a loop may make the very same call."""
-        for record in [record for record in self._left if record.had_returned(run.id, saved_at)]:
+        for record in [record for record in self._left if record.had_returned(run_id, saved_at)]:
             self._left.remove(record)
             record.delete()
 

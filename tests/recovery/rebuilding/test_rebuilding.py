@@ -146,7 +146,7 @@ def test_the_crashed_cell_is_pointed_out_and_is_recorded_when_it_is_resumed(note
     rest = "for n in (1, 2):\n    con.execute('insert into t values (?)', [n])"
     notebook.cells(CONNECT).crash(running=rest)
     assert "The kernel ended in cell [2], which uses `con`. Any change" in notebook.rebuild()
-    notebook.service.cell_continued(rest)
+    notebook.service.cell_continued(rest, "run", 0)
     exec(rest, notebook.variables)
     notebook.cells("").crash()
     notebook.rebuild()
