@@ -121,7 +121,7 @@ def ask_nodes(
             log_error(_log, "asking a node about its processes", error)
             return error
 
-    with ThreadPoolExecutor(max(len(pids), 1)) as pool:
+    with ThreadPoolExecutor(256) as pool:
         return dict(zip(pids, pool.map(ask, pids), strict=True))
 
 

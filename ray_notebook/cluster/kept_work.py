@@ -91,19 +91,13 @@ def free_name(record: ClusterRecord, owner: str, name: str, namespace: str) -> b
 
 
 def end(
-    record: ClusterRecord,
-    *,
-    owner: str | None = None,
-    job_id: str | None = None,
-    ids: Collection[str] | None = None,
-    only_tasks: bool = False,
+    record: ClusterRecord, *, owner: str | None = None, job_id: str | None = None, only_tasks: bool = False
 ) -> list[KeptWork]:
-    """End what is kept for one `Driver.owner`, or for one Ray job, or just these ids. Return what there was.
+    """End what is kept for one `Driver.owner`, or for one Ray job. Return what there was.
 
-    With none of these, all unclaimed work ends. With `owner`, what this process has claimed ends too.
+    With neither, all unclaimed work ends. With `owner`, what this process has claimed ends too.
     """
-    wanted = None if ids is None else list(ids)
-    chosen = {"owner": owner, "job_id": job_id, "ids": wanted, "only_tasks": only_tasks}
+    chosen = {"owner": owner, "job_id": job_id, "only_tasks": only_tasks}
     return _work(_ask(record, "end_kept", _ENDING_TIMEOUT_S, **chosen))
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import ray
 
+from ray_notebook.engine.gcs import jobs_of
+
 # A task's id is 8 bytes of its own, 12 of its actor's and 4 of its job's. A part that is absent is all ones.
 _OWN, _ACTOR, _ACTOR_AND_JOB = slice(0, 16), slice(16, 40), slice(16, None)
 
@@ -42,15 +44,7 @@ def cancel(task_ids: Iterable[str], owner: bytes | None = None) -> None:
         return
     core = _worker().core_worker
     if owner is None:
-        (job,) = (
-            job
-            for job in _worker()
-            .gcs_client.get_all_job_info(
-                skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=10
-            )
-            .values()
-            if job.job_id == _worker().current_job_id.binary()
-        )
+        (job,) = (job for job in jobs_of(_worker().gcs_client, 10) if job.job_id == _worker().current_job_id.binary())
         owner = job.driver_address.SerializeToString()
     for task_id in task_ids:
         # Cancelling an actor's constructor aborts the calling process.

@@ -8,6 +8,7 @@ import ray
 from ray.core.generated import gcs_pb2
 
 from ray_notebook.engine import tables
+from ray_notebook.engine.gcs import jobs_of
 
 # Data, Serve, Train and our gateways find their own detached actors again, and users must not end those.
 _LIBRARIES = ("ray", "ray_notebook")
@@ -30,10 +31,8 @@ def left_over_actors() -> list[NamedActor]:
     """Return those of all namespaces, without the ones that libraries keep for themselves."""
     if not ray.is_initialized() or not ray.util.list_named_actors(all_namespaces=True):
         return []
-    jobs = ray._private.worker.global_worker.gcs_client.get_all_job_info(
-        skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_TIMEOUT_S
-    )
-    alive = {job.job_id for job in jobs.values() if _has_driver(job)}
+    jobs = jobs_of(ray._private.worker.global_worker.gcs_client, _TIMEOUT_S)
+    alive = {job.job_id for job in jobs if _has_driver(job)}
     own_namespace, found = ray.get_runtime_context().namespace, []
     for data in ray._private.state.state._connect_and_get_accessor().get_actor_table(None, None):
         row = gcs_pb2.ActorTableData.FromString(data)

@@ -29,6 +29,12 @@ def once_registered(get_node: Callable[[str, str], Any]) -> Callable[[str, str],
     return eager
 
 
+def jobs_of(client: Any, timeout_s: float) -> list[Any]:
+    """Return the rows of the job table, without the fields for which the GCS would have to ask each driver."""
+    skipped = {"skip_submission_job_info_field": True, "skip_is_running_tasks_field": True}
+    return list(client.get_all_job_info(**skipped, timeout=timeout_s).values())
+
+
 class Gcs:
     """A client of the GCS, Ray's central server, whose calls time out."""
 
@@ -42,12 +48,10 @@ class Gcs:
 
     def drivers(self) -> dict[str, tuple[str, int]]:
         """Return the IP address and pid of each connected driver, by Ray job id."""
-        jobs = self._client.get_all_job_info(
-            skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_TIMEOUT_S
-        )
+        jobs = jobs_of(self._client, _TIMEOUT_S)
         return {
             job.job_id.hex(): (job.driver_address.ip_address, job.driver_pid)
-            for job in jobs.values()
+            for job in jobs
             if not job.is_dead and not job.config.ray_namespace.startswith("_ray_internal_")
         }
 

@@ -61,12 +61,11 @@ class NodeSpec:
 
 @dataclass(frozen=True)
 class StartedNode:
-    """The addresses and processes of a Ray node that is running."""
+    """The addresses of a Ray node that is running."""
 
     address: str
     session_dir: str
     node_id: str
-    processes: dict[str, Child]
     """The daemons that Ray cannot work without, by the name that messages use."""
     agent_address: str | None = None
     dashboard_url: str | None = None
@@ -148,22 +147,20 @@ def _start_lean(spec: NodeSpec, spawned: Callable[[str, Child], None], waiting_f
         labels=spec.labels or None,
         _system_config=config if head else None,
     )
-    processes = {}
     start_process = services.start_ray_process
 
     def start_changed(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
         if process_type == "raylet":
             command = command if spec.dashboard else raylet.without_dashboard_agent(command)
             if head:
-                command, processes[ENV_AGENT] = raylet.take_env_agent(command, waiting_fork)
-                spawned(ENV_AGENT, processes[ENV_AGENT])
+                command, agent = raylet.take_env_agent(command, waiting_fork)
+                spawned(ENV_AGENT, agent)
         elif process_type == "dashboard":
             script = next(i for i, part in enumerate(command) if part.endswith("dashboard.py"))
             command = [*command[:script], str(_BOOT / "run_dashboard.py"), *command[script:]]
         with raylet.sigterm_blocked() if head and process_type == "raylet" else contextlib.nullcontext():
             info = start_process(command, process_type, *args, **kwargs)
         if name := {"raylet": "raylet", "gcs_server": "GCS"}.get(process_type):
-            processes[name] = info.process
             spawned(name, info.process)
         return info
 
@@ -183,7 +180,6 @@ def _start_lean(spec: NodeSpec, spawned: Callable[[str, Child], None], waiting_f
         address=node.gcs_address,
         session_dir=node.get_session_dir_path(),
         node_id=node.node_id,
-        processes=processes,
         agent_address=f"{spec.node_ip}:{agent_port}",
         dashboard_url=f"http://{node.webui_url}" if spec.dashboard and node.webui_url else None,
     )
@@ -209,7 +205,6 @@ def _start_public(spec: NodeSpec, notice: str) -> StartedNode:
         address=info["gcs_address"],
         session_dir=info["session_dir"],
         node_id=info["node_id"],
-        processes={},
         dashboard_url=f"http://{info['webui_url']}" if spec.dashboard else None,
         notice=notice,
     )

@@ -16,6 +16,7 @@ from ray.core.generated import common_pb2, gcs_pb2
 
 from ray_notebook.engine import bulletins, tables, task_events
 from ray_notebook.engine.cancel import actor_of
+from ray_notebook.engine.gcs import jobs_of
 from ray_notebook.engine.train import end_requests, internals
 from ray_notebook.engine.tune.trial_output import trial_in
 from ray_notebook.errors import RayNotebookError
@@ -173,10 +174,7 @@ class Observer:
         return tuple(sorted(states, key=lambda state: (state.group.state, state.group.id)))
 
     def _jobs(self) -> list[Any]:
-        jobs = self._gcs.get_all_job_info(
-            skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_TIMEOUT_S
-        )
-        return list(jobs.values())
+        return jobs_of(self._gcs, _TIMEOUT_S)
 
     def _read_ended_jobs(self) -> set[str]:
         return {job.job_id.hex() for job in self._jobs() if job.is_dead} | self._crashed_jobs

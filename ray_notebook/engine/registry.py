@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from ray_notebook.engine.gcs import jobs_of
 from ray_notebook.errors import RayNotebookError
 
 _NAMESPACE = b"ray_notebook_registry"
@@ -39,10 +40,8 @@ def delete(key: str) -> None:
 
 def ended_jobs() -> set[str]:
     """Return the Ray job ids of the drivers that have disconnected."""
-    jobs = _client().get_all_job_info(
-        skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_TIMEOUT_S
-    )
-    return {job.job_id.hex() for job in jobs.values() if job.is_dead}
+    jobs = jobs_of(_client(), _TIMEOUT_S)
+    return {job.job_id.hex() for job in jobs if job.is_dead}
 
 
 def _client() -> Any:

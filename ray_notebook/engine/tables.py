@@ -37,7 +37,6 @@ class ActorRow:
 
     actor: Actor
     ray_state: str
-    namespace: str
     detached: bool
     resources: Amounts
     rules: tuple[LabelRule, ...]
@@ -89,7 +88,6 @@ def parse_actor(data: bytes) -> ActorRow:
     return ActorRow(
         actor,
         ray_state,
-        row.ray_namespace,
         row.is_detached,
         resources,
         label_rules(row),

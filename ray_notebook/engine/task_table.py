@@ -14,6 +14,7 @@ import ray
 from ray.core.generated import common_pb2, core_worker_pb2, gcs_pb2, gcs_service_pb2, node_manager_pb2
 
 from ray_notebook.engine import own_tasks
+from ray_notebook.engine.gcs import jobs_of
 from ray_notebook.engine.tables import code_name
 from ray_notebook.engine.task_events import is_unreported
 from ray_notebook.errors import RayNotebookError
@@ -169,10 +170,8 @@ class TaskTable:
 
     def drivers(self) -> dict[str, tuple[str, int]]:
         """Return the node id and pid of each connected driver, by Ray job id."""
-        jobs = self._gcs.get_all_job_info(
-            skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_GCS_TIMEOUT_S
-        )
-        live = (job for job in jobs.values() if not job.is_dead)
+        jobs = jobs_of(self._gcs, _GCS_TIMEOUT_S)
+        live = (job for job in jobs if not job.is_dead)
         return {job.job_id.hex(): (job.driver_address.node_id.hex(), job.driver_pid) for job in live}
 
     def workers(self, nodes: Collection[NodeRow], *, with_refs: bool = False) -> tuple[list[WorkerRow], list[NodeRow]]:

@@ -62,7 +62,7 @@ def prepare() -> Template | None:
             importlib.import_module("ray")
             # The first call finds the memory for the title through the original variables, which a fork replaces.
             sys.modules["ray"]._raylet.getproctitle()
-            for name in ("journal.worker", "engine.waits"):  # Every worker needs these.
+            for name in ("journal.worker", "engine.waits", "engine.boot.mark_trials"):  # Every worker needs these.
                 importlib.import_module(f"ray_notebook.{name}")
     except Exception as error:  # The head process imports Ray again, and reports the error then.
         log_error(_log, "importing Ray for the worker template", error)

@@ -76,7 +76,6 @@ class GpuUsage:
     utilization: float | None = None
     """From 0 to 100."""
     memory_used: int | None = None
-    temperature: int | None = None
     processes: Mapping[int, int | None] | None = None
     """Bytes by pid. In a container, some drivers give the host's pids."""
     error: str | None = None

@@ -29,7 +29,7 @@ class _NvmlReader:
         return {"driver": self._ask("nvmlSystemGetDriverVersion"), "devices": found}
 
     def usage(self, uuids: list[str]) -> dict[str, Any]:
-        """Return the load, memory, temperature and processes of each GPU in `uuids`."""
+        """Return the load, memory and processes of each GPU in `uuids`."""
         if not self._handles:
             self.devices()
         return {"usage": {uuid: self._usage(self._handles.get(uuid)) for uuid in uuids}}
@@ -73,7 +73,6 @@ class _NvmlReader:
         return {
             "utilization": rates and rates.gpu,
             "memory_used": memory and memory.used,
-            "temperature": self._ask("nvmlDeviceGetTemperature", handle, 0),
             "minor": self._ask("nvmlDeviceGetMinorNumber", handle),
             "processes": None if processes is None else [[p.pid, p.usedGpuMemory] for p in processes],
         }

@@ -87,7 +87,7 @@ def newer_release_notices(roots: Iterable[Path]) -> list[str]:
     return read_each(_folders(roots), _read).notices
 
 
-def create(run: Run, name: str, progress: Progress = lambda *_: None) -> NamedSnapshot:
+def create(run: Run, name: str, progress: Progress) -> NamedSnapshot:
     """Make a snapshot of a run's newest checkpoint. No writer may be at work in that run."""
     checkpoint, beside = manifest.newest(run.folder), run.folder.parent / store.SNAPSHOTS
     if checkpoint is None:

@@ -51,7 +51,7 @@ def test_a_p100_on_an_old_driver(machine):
     with sampling(machine) as sampler:
         (usage,) = sampler.sample(10)
     assert (usage.gpu.id, usage.gpu.name, usage.gpu.memory) == ("0", "Tesla P100-PCIE-16GB", 16 * 10**9)
-    assert (usage.utilization, usage.memory_used, usage.temperature) == (35, 1_400_000_000, 41)
+    assert (usage.utilization, usage.memory_used) == (35, 1_400_000_000)
 
 
 def test_two_t4s_are_sampled_apart_and_an_idle_one_uses_no_memory(machine):
@@ -91,7 +91,7 @@ def test_wsls_library_is_found_off_the_loaders_path(machine, libraries, monkeypa
 
 def test_unsupported_queries_are_not_zeros(machine):
     machine.gpu("NVIDIA GB10")
-    for call in ("memory", "memory_v2", "utilization", "temperature", "processes", "capability", "driver", "minor"):
+    for call in ("memory", "memory_v2", "utilization", "processes", "capability", "driver", "minor"):
         machine.fail(call, nvml.UNSUPPORTED)
     with sampling(machine) as sampler:
         (usage,) = sampler.sample(10)

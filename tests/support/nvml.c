@@ -70,7 +70,6 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) { ENTER("driver", -1); 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **out) { ENTER("handle", index); return child(-1, index, out); }
 int nvmlDeviceGetUUID(void *handle, char *out, unsigned size) { ENTER("uuid", NUMBER); snprintf(out, size, "%s", D.uuid); return OK; }
 int nvmlDeviceGetName(void *handle, char *out, unsigned size) { ENTER("name", NUMBER); snprintf(out, size, "%s", D.name); return OK; }
-int nvmlDeviceGetTemperature(void *handle, int sensor, unsigned *out) { ENTER("temperature", NUMBER); *out = 41; return OK; }
 int nvmlDeviceGetMinorNumber(void *handle, unsigned *out) { ENTER("minor", NUMBER); *out = NUMBER; return D.parent < 0 ? OK : INVALID; }
 int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *out) { ENTER("slots", NUMBER); *out = 7; return OK; }
 int nvmlDeviceGetMigDeviceHandleByIndex(void *handle, unsigned index, void **out) { ENTER("slice", NUMBER); return child(NUMBER, index, out); }

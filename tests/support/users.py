@@ -122,7 +122,7 @@ class SharedCluster(User):
         super().close_kernels()
         for path in self.home.glob("clusters/*/cluster.json"):
             if temp_dir := json.loads(path.read_text()).get("temp_dir"):
-                everything = {"owner": None, "job_id": None, "ids": None, "only_tasks": False}
+                everything = {"owner": None, "job_id": None, "only_tasks": False}
                 with contextlib.suppress(RayNotebookError):
                     request = {"process": ProcessId.current().to_dict(), **everything}
                     rpc.request(Path(temp_dir, "control"), "end_kept", request, 30)

@@ -8,50 +8,34 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import importlib.machinery
 import json
 import logging
 import os
 import re
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-_log = logging.getLogger("ray_notebook.engine.boot.mark_trials")
+from ray_notebook.host.after_import import after_import
+from ray_notebook.host.patches import Patches
+
+_log = logging.getLogger(__name__)
 
 _MODULE = "ray.tune.trainable.function_trainable"
 
 
 def install() -> None:
     """Patch Tune's trainables when this worker imports them. Until then, this costs nothing."""
-    sys.meta_path.insert(0, _AfterTune())
+    after_import(Patches(), _MODULE, _patch_or_explain)
 
 
-class _AfterTune:
-    """An import finder that gives Tune's `function_trainable` module our loader."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        """Return the module's spec with our loader, or None for any other module."""
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _MODULE else None
-        if spec is not None and type(spec.loader) is importlib.machinery.SourceFileLoader:
-            spec.loader = _Loader(spec.loader.name, spec.loader.path)
-        return spec
-
-
-class _Loader(importlib.machinery.SourceFileLoader):
-    """A loader that patches the trainable classes after their module has run."""
-
-    def exec_module(self, module: ModuleType) -> None:
-        """Run the module and patch it. If Tune has changed, say so and leave trials unmarked."""
-        super().exec_module(module)
-        try:
-            _patch(module.Trainable, module.FunctionTrainable)
-        except AttributeError as error:
-            print(f"ray-notebook: this Tune lacks {error.name}, so trials' logs are not kept.", file=sys.stderr)
+def _patch_or_explain(module: ModuleType) -> None:
+    try:
+        _patch(module.Trainable, module.FunctionTrainable)
+    except AttributeError as error:
+        print(f"ray-notebook: this Tune lacks {error.name}, so trials' logs are not kept.", file=sys.stderr)
 
 
 def _patch(trainable: Any, function_trainable: Any) -> None:

@@ -80,12 +80,10 @@ def _asked_by_a_library() -> bool:
 
 
 def _mark_trials() -> None:
-    file = os.path.join(os.path.dirname(__file__), "mark_trials.py")
-    spec = importlib.util.spec_from_file_location("_ray_notebook_trials", file)
-    if spec and spec.loader:
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        module.install()
+    try:
+        _import_ours("engine.boot.mark_trials").install()
+    except Exception as error:  # Tasks must run all the same.
+        print(f"ray-notebook: the logs of this worker's trials are not kept: {error!r}", file=sys.stderr)
 
 
 def _import_ours(name: str) -> ModuleType:

@@ -154,23 +154,17 @@ class KeptWorkService:
         self._note_change()
         return _reply(ended)
 
-    def _end(
-        self,
-        process: dict[str, Any],
-        owner: str | None,
-        job_id: str | None,
-        ids: list[str] | None,
-        only_tasks: bool,
-    ) -> dict[str, Any]:
+    def _end(self, process: dict[str, Any], owner: str | None, job_id: str | None, only_tasks: bool) -> dict[str, Any]:
         with self._acting:
             self._catch_up()
-            chosen = [held for held in self._held.jobs if job_id in (None, held) and ids is None]
+            chosen = [held for held in self._held.jobs if job_id in (None, held)]
+            ids = []
             if owner:
                 asker = self._asker(process, owner)
                 chosen = self._left_to(asker)
                 # A restored variable may also hold another notebook's actor.
                 ids = [found for found in asker.claims if job_of(found) in chosen and not only_tasks]
-            ended = [self._held.jobs[held].work for held in chosen] + self._held.end_now(ids or ())
+            ended = [self._held.jobs[held].work for held in chosen] + self._held.end_now(ids)
             for held in chosen:
                 if only_tasks:
                     self._held.jobs[held].cancelling = True
