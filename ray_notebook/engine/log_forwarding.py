@@ -74,7 +74,7 @@ class _LogPoller:
                 ended_logs.prune(Path(self._monitor.logs_dir), self._monitor.is_proc_alive_fn)
                 self._pruned_at = time.monotonic()
             time.sleep(0.05)
-            self._watch.wait(_WAIT_S)
+            self._watch.wait(_WAIT_S if self._ending else _PRUNE_S)
         return True
 
     def _close_logs_of_ended_workers(self) -> None:

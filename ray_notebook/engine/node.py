@@ -66,7 +66,6 @@ class StartedNode:
     address: str
     session_dir: str
     node_id: str
-    """The daemons that Ray cannot work without, by the name that messages use."""
     agent_address: str | None = None
     dashboard_url: str | None = None
     notice: str | None = None

@@ -61,7 +61,7 @@ class ExitWatch:
             os.close(self._pidfds.pop())
 
 
-def wait_for_exit(process: ProcessId, timeout_s: float) -> bool:
+def wait_for_exit(process: ProcessId, timeout_s: float | None) -> bool:
     """Wait up to `timeout_s` for the process to end, and return whether it did."""
     watch = ExitWatch([process])
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import selectors
 import threading
@@ -30,6 +31,7 @@ _log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 0.25
 # Linux counts the kill when it sends the signal, and a large process can take seconds to exit.
 _OOM_WINDOW_S = 5.0
+_COUNT_KILLS_EVERY_S = 2.0
 _MAX_CRASHED = 20
 _MARK_ALIVE_EVERY_S = 60
 
@@ -49,6 +51,7 @@ class _AttachedProcess:
         self._memory_limit: int | None = None
         self._oom_kills: int | None = None
         self._oom_seen_at: float | None = None
+        self._kills_counted_at = -math.inf
         self._handle: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._handle = psutil.Process(process.pid)
@@ -69,7 +72,7 @@ class _AttachedProcess:
         self._memory_limit = memory_usage(Cgroups(Path(f"/proc/{self.process.pid}"))).limit
         self.look()
 
-    def look(self) -> None:
+    def look(self, *, has_ended: bool = False) -> None:
         """Read the kernel's memory use and the count of out-of-memory kills, which cannot be read after it exits."""
         if self.run is None:
             return
@@ -81,6 +84,9 @@ class _AttachedProcess:
         with contextlib.suppress(psutil.Error):
             if self._handle and (resident := self._handle.memory_info().rss):
                 self._memory.append(resident)
+        if not has_ended and time.monotonic() - self._kills_counted_at < _COUNT_KILLS_EVERY_S:
+            return
+        self._kills_counted_at = time.monotonic()
         count = oom_kill_count(Path(self.run.oom_counter)) if self.run.oom_counter else None
         if count is not None:
             if self._oom_kills is not None and count > self._oom_kills:
@@ -100,7 +106,7 @@ class _AttachedProcess:
     def exit(self) -> Exit:
         """Return what is known about the exit of this process, which has just ended."""
         returncode = exits.returncode(self.process, self.pidfd)
-        self.look()
+        self.look(has_ended=True)
         oom = self._oom_seen_at is not None and time.monotonic() - self._oom_seen_at < _OOM_WINDOW_S
         return Exit(time.time(), returncode, max(self._memory, default=None), self._memory_limit, oom)
 

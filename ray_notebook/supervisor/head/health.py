@@ -16,7 +16,7 @@ from ray_notebook.host.exits import ExitWatch
 from ray_notebook.host.processes import ProcessId, describe_exit
 from ray_notebook.supervisor.temp_folder import deletion_cause, is_deleted
 
-_CHECK_S = 2
+_CHECK_S = 5
 # As long as stock Ray waits, since a busy machine or a network outage can silence a GCS that is alive.
 _SILENCE_S = 60
 # By default the GCS of Ray 2.52 to 2.61 takes a raylet for dead after five checks, of up to 13 s each.
@@ -79,7 +79,7 @@ class RayHealth:
         if "raylet" not in self.vital:
             return
         watch = ExitWatch(self.vital.values())
-        while not watch.wait(0.5):
+        while not watch.wait(1):
             if was_sent_sigterm(self.vital["raylet"].pid):
                 self.declare("its raylet was sent SIGTERM, as by `ray stop`")
                 return

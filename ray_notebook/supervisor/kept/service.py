@@ -12,6 +12,7 @@ from ray_notebook.cluster.kept_work import HOLD_SOCKET, Driver
 from ray_notebook.cluster.records import ClusterRecord
 from ray_notebook.engine.job_state import job_of
 from ray_notebook.errors import RayNotebookError
+from ray_notebook.host.exits import wait_for_exit
 from ray_notebook.host.processes import ProcessId
 from ray_notebook.host.rpc import Ops
 from ray_notebook.host.suppressed import logged
@@ -24,6 +25,8 @@ from ray_notebook.supervisor.kept.sockets import HeldSocket, SocketReceiver
 from ray_notebook.supervisor.temp_folder import is_deleted
 
 _TICK_S = 0.25
+# While all drivers live, a tick only notes that they do. The end of one starts a tick at once.
+_CALM_TICK_S = 2.0
 _WHILE_TASKS_RUN_S = 0.5
 _WHILE_WORK_RUNS_S = 2.0
 _LONGEST_INTERVAL_S = 60.0
@@ -68,6 +71,7 @@ class KeptWorkService:
         self._held = HeldJobs(self._agent)
         self._acting, self._lock = threading.Lock(), threading.Lock()
         self._live: dict[ProcessId, _LiveProcess] = {}
+        self._awaited: set[ProcessId] = set()
         self._shown: dict[str, HeldJob] = {}
         self._receiver: SocketReceiver | None = None
         self._changed_at = self._step_at = 0.0
@@ -115,9 +119,22 @@ class KeptWorkService:
         """End the agent, because the cluster is ending."""
         self.ray_ending("it was stopped")
 
+    def _follow(self, process: ProcessId) -> _LiveProcess:
+        """Return what is known of a process, and have its end noticed. The caller holds `_lock`."""
+
+        def await_exit() -> None:
+            wait_for_exit(process, None)
+            self._awaited.discard(process)
+            self._wake.set()
+
+        if process not in self._awaited:
+            self._awaited.add(process)
+            threading.Thread(target=await_exit, name="driver-exit", daemon=True).start()
+        return self._live.setdefault(process, _LiveProcess())
+
     def _receive(self, process: ProcessId, driver: Driver, socket: HeldSocket) -> None:
         with self._lock:
-            live = self._live.setdefault(process, _LiveProcess())
+            live = self._follow(process)
             if live.socket:
                 live.socket.close()
             live.driver, live.socket = driver, socket
@@ -125,7 +142,7 @@ class KeptWorkService:
 
     def _claim(self, process: dict[str, Any], ids: list[str]) -> dict[str, Any]:
         with self._lock:
-            self._live.setdefault(ProcessId.from_dict(process), _LiveProcess()).claims.update(ids)
+            self._follow(ProcessId.from_dict(process)).claims.update(ids)
         return self._give_up(process, ids)
 
     def _give_up(self, process: dict[str, Any], ids: list[str]) -> dict[str, Any]:
@@ -195,7 +212,8 @@ class KeptWorkService:
 
     def _keep_stepping(self) -> None:
         while True:
-            self._wake.wait(_TICK_S if self._live or self._held.jobs else None)
+            is_busy = self._held.jobs or any(live.died_at for live in list(self._live.values()))
+            self._wake.wait(_TICK_S if is_busy else _CALM_TICK_S if self._live else None)
             self._wake.clear()
             try:
                 with self._acting:
