@@ -84,6 +84,9 @@ def test_crash_restore_heal_and_a_job(user, python):
     kernel = user.new_kernel(python=python, env={**images.variables(python), "PYTHONPATH": CHECKOUT})
     assert kernel.run("import ray\n" + START).stderr.replace("Outdated packages", "").count("Warning") == 0
     kernel.run("import numpy as np, os, time\ndata = np.arange(200_000); ref = ray.put(data)")
+    kernel.run("from ray_notebook.engine import store_views; borrowed = ray.get(ref)[1:]")
+    assert kernel.value("len(store_views.hold())") == 1
+    kernel.run("del borrowed, store_views")
 
     cell = kernel.send(
         "ray.get(ray.remote(lambda: print('from a task')).remote())\nwhile not os.path.exists('seen'): time.sleep(0.05)"
