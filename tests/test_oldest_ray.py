@@ -85,8 +85,7 @@ def test_crash_restore_heal_and_a_job(user, python):
     assert kernel.run("import ray\n" + START).stderr.replace("Outdated packages", "").count("Warning") == 0
     kernel.run("import numpy as np, os, time\ndata = np.arange(200_000); ref = ray.put(data)")
     kernel.run("from ray_notebook.engine import store_views; borrowed = ray.get(ref)[1:]")
-    assert kernel.value("len(store_views.hold())") == 1
-    kernel.run("del borrowed, store_views")
+    kernel.run("with store_views.hold() as held: assert len(held) == 1\ndel borrowed, store_views, held")
 
     cell = kernel.send(
         "ray.get(ray.remote(lambda: print('from a task')).remote())\nwhile not os.path.exists('seen'): time.sleep(0.05)"

@@ -98,13 +98,14 @@ LEAN_START = Use(
 """The row that `node.start` needs to start Ray's daemons itself."""
 
 TABLE: tuple[Use, ...] = (
-    # Ray, in a worker. The driver checks it, since a worker has nobody to tell.
+    # Ray, in a driver whose variables are saved.
     Use(
         "driver",
         _NOTICE,
         "each cell waits until the arrays from `ray.get` are saved",
         {"ray._private.serialization": "unpack_pickle5_buffers"},
     ),
+    # Ray, in a worker. The driver checks it, since a worker has nobody to tell.
     Use(
         "driver",
         _NOTICE,

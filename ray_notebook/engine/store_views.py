@@ -4,15 +4,18 @@ An array from `ray.get` lies in the store, as does whatever is made from it with
 the last of them is dropped. A copy of the process shares the store, so the memory must be held while the copy reads it.
 """
 
+import contextlib
 import functools
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from ray_notebook.host.patches import Patches
 
 # By id: the view through which each object was loaded. It lives for as long as any value uses the object's data.
 _views: dict[int, weakref.ref[memoryview]] = {}
+_holding: dict[int, list[object]] = {}  # By id: the list of each `hold` whose block is running.
 _trackers: list[Patches] = []
 
 
@@ -29,6 +32,8 @@ def track(patches: Patches) -> None:
         if buffers:
             # The callback has no Python frame, in which an interrupt would be lost.
             _views[id(view)] = weakref.ref(view, functools.partial(_views.pop, id(view)))
+            for held in list(_holding.values()):
+                held.append(data)
         return pickled, buffers
 
     patches.attribute(module, "unpack_pickle5_buffers", unpack_and_note)
@@ -41,6 +46,16 @@ def is_tracking() -> bool:
     return bool(_trackers)
 
 
-def hold() -> list[object]:
-    """Return Ray's buffers for the objects in use. Each keeps its memory in the store, and no value of the user's."""
-    return [view.obj for reference in list(_views.values()) if (view := reference()) is not None]
+@contextlib.contextmanager
+def hold() -> Iterator[list[object]]:
+    """Give Ray's buffers for the objects that are in use at any moment of the block, as other threads may load more.
+
+    Each buffer keeps its memory in the store, and no value of the user's.
+    """
+    buffers: list[object] = []
+    _holding[id(buffers)] = buffers
+    try:
+        buffers += [view.obj for reference in list(_views.values()) if (view := reference()) is not None]
+        yield buffers
+    finally:
+        del _holding[id(buffers)]

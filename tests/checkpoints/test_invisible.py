@@ -239,9 +239,11 @@ def test_whatever_uses_the_object_store_is_saved_right_though_later_cells_reuse_
 
 def test_the_object_store_gets_its_memory_back_when_the_writers_have_ended(attached):
     attached.run(f"{_FROM_THE_STORE}\nfrom ray_notebook.engine import store_views\nkept, dropped = borrow(), borrow()")
-    assert attached.value("len(store_views.hold())") == 2
+    count = "with store_views.hold() as held: {}\nprint(len(held)); del held"
+    assert attached.run(count.format("pass")).stdout == "2\n"
     attached.run("del dropped")
-    assert attached.value("len(store_views.hold())") == 1
+    assert attached.run(count.format("pass")).stdout == "1\n"
+    assert attached.run(count.format("borrow().sum()")).stdout == "2\n"
     attached.run("del kept\n%ray_state save")
     in_use = "ray._private.internal_api.get_memory_info_reply(ray._private.state.state).store_stats.num_local_objects"
     attached.run("import ray._private.internal_api")

@@ -86,12 +86,12 @@ class SaveProcess:
         self.board = ProgressBoard()
         self.cancelled = False
         self.started_at = time.monotonic()
-        # Ray reuses its memory once the kernel drops it. The writer also reads what earlier saves fetched.
-        self._held = [*request.earlier, request.prefetched, store_views.hold()]
         before = [process._copy.pipe for process in earlier]
         began = cells.read()
         writer = _Writer(request, self.board, lambda: cells.read() == began, hang_s, steps)
-        with process_copy.for_copies_only(store.hold_writer_lock(request.store)) as lock:
+        with process_copy.for_copies_only(store.hold_writer_lock(request.store)) as lock, store_views.hold() as in_use:
+            # Ray reuses its memory once the kernel drops it. The writer also reads what earlier saves fetched.
+            self._held = [*request.earlier, request.prefetched, in_use]
             self._copy: process_copy.ProcessCopy = process_copy.start_copy(
                 lambda _: writer.run(before), [lock, *before]
             )
