@@ -9,6 +9,7 @@ import pytest
 
 from ray_notebook import checkpoints
 from ray_notebook.checkpoints.load import trial
+from ray_notebook.checkpoints.serializers import imports
 from ray_notebook.checkpoints.storage import manifest
 from ray_notebook.host.limits import MemoryUsage
 from support.namespaces import fresh
@@ -210,6 +211,16 @@ def test_an_imported_value_keeps_a_function_that_replaced_one_of_the_same_name(c
     cells.run(f"STEPS[{key!r}] = {function}")
     module()
     assert cells.restored()["STEPS"][key](3) == result
+
+
+def test_the_digest_of_closures_ends_where_they_lead_back_to_their_set_and_leaves_out_passwords():
+    def handlers(password, count):
+        found = set()
+        found |= {lambda: (found, password), lambda token=password: (found, count, token)}
+        return found
+
+    first, other_password, other_count = (handlers(*each) for each in [("a" * 9, 1), ("b" * 9, 1), ("a" * 9, 2)])
+    assert imports.digest(first) == imports.digest(other_password) != imports.digest(other_count)
 
 
 def test_an_imported_name_that_was_changed_has_a_caveat(cells, module):

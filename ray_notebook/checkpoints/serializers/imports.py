@@ -30,12 +30,13 @@ def attributes_by_id(modules: Iterable[str]) -> dict[int, tuple[str, str]]:
     return found
 
 
-def digest(value: object) -> str:
+def digest(value: object, outer_sets: tuple[int, ...] = ()) -> str:
     """Return a text that is equal, in any process, for values with equal contents, even if they cannot be pickled."""
     state = xxhash.xxh3_64()
     pickler = _DigestPickler(
         types.SimpleNamespace(write=state.update), 5, buffer_callback=lambda buffer: state.update(buffer.raw())
     )
+    pickler.outer_sets = outer_sets
     try:
         pickler.dump(value)
     except Exception:  # It counts as changed.
@@ -75,11 +76,14 @@ def can_be_imported(name: str) -> bool:
 class _DigestPickler(pickle.Pickler):
     """A pickler whose output is only hashed. A part that cannot be pickled counts by its type and its attributes."""
 
+    outer_sets: tuple[int, ...]  # The ids of the sets that hold the value. It may lead back to them.
+
     def persistent_id(self, value: Any) -> object:
         if type(value) is str and len(value) > 1:
             return value.encode(errors="surrogatepass")  # Equal strings need not be the same object in both processes.
         if type(value) in (set, frozenset):  # Their order differs between processes.
-            return sorted(repr(item) if is_atom(item) else digest(item) for item in value)
+            items, outer = () if id(value) in self.outer_sets else value, (*self.outer_sets, id(value))
+            return sorted(repr(item) if is_atom(item) else digest(item, outer) for item in items)
         if type(value) is dict and holds_credential(value, ()):  # A quick hash of a password would give it away.
             return [pair for pair in value.items() if not is_credential(*pair)]
         return 0 if definitions.global_generator(value) else None
@@ -116,10 +120,14 @@ class _DigestPickler(pickle.Pickler):
 
 def _function_contents(function: types.FunctionType) -> object:
     """Return what tells one lambda or closure from another. Those of a library may also enclose its caches."""
-    enclosed = gc.get_referents(*function.__closure__ or ())
+    code = function.__code__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    enclosed = {name: part for name, cell in cells for part in gc.get_referents(cell)}
     if refusals.is_installed(str(function.__globals__.get("__name__"))):
-        enclosed = [part for part in enclosed if is_atom(part) or isinstance(part, types.FunctionType)]
-    return function.__module__, function.__code__, function.__defaults__, function.__kwdefaults__, enclosed
+        enclosed = {name: part for name, part in enclosed.items() if is_atom(part) or type(part) is types.FunctionType}
+    defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+    # The values go by name, since that is how a credential is found and left out.
+    return function.__module__, code, dict(defaults), function.__kwdefaults__, enclosed
 
 
 def _without_caches(state: Any, kind: type) -> object:
