@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ray_notebook.checkpoints import libraries
-from ray_notebook.checkpoints.devices import torch_memory
+from ray_notebook.checkpoints.devices import health, torch_memory
 from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
 from ray_notebook.host.suppressed import logged
 
@@ -66,6 +66,9 @@ def changed_since(environment: dict[str, Any], chunks: Chunks) -> list[str]:
     """Return the modules whose global random generators no longer have their saved states."""
     stored = _stored_states(environment, chunks)
     now = random_states([name for name in MODULES if name in stored])
+    if CUDA in stored and not health.lasting_error():
+        with logged(_log, "reading CUDA's random state"):
+            now[CUDA] = torch_memory.random_states()
     return [name for name, state in now.items() if pickle.dumps(state) != stored[name]]
 
 

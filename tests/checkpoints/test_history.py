@@ -6,16 +6,19 @@ import io
 import os
 import random
 import shutil
+import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
 
 from ray_notebook import checkpoints
+from ray_notebook.checkpoints import random_states
 from ray_notebook.checkpoints.load import restoring
 from ray_notebook.checkpoints.save import save_queue
 from ray_notebook.checkpoints.storage import cell_history, manifest, retention, store
-from ray_notebook.checkpoints.storage.chunks import Damaged
+from ray_notebook.checkpoints.storage.chunks import Chunks, Damaged
 from ray_notebook.errors import RayNotebookError
 from support.namespaces import fresh
 
@@ -157,6 +160,24 @@ def test_what_an_undo_could_not_bring_back_is_replaced_only_on_request(cells):
     report = go_back(cells, 1)
     assert report.kept == ["a", "b"] and "--overwrite" in report.notes[0] and cells.namespace["a"] != [1]
     assert go_back(cells, 1, overwrite=True).removed == ["b"] and cells.namespace["a"] == [1]
+
+
+def test_cuda_that_was_first_used_since_goes_back_to_its_seed(tmp_path, monkeypatch):
+    seeds, moved = [], types.SimpleNamespace(tolist=lambda: [1])
+    cuda = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        get_rng_state_all=lambda: [moved],
+        manual_seed_all=seeds.append,
+    )
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, initial_seed=lambda: 7))
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    monkeypatch.setattr(random_states.health, "lasting_error", lambda: None)
+    store.create(tmp_path)
+    then = random_states.describe({}, [], {}, Chunks(tmp_path))
+    assert random_states.changed_since(then, Chunks(tmp_path)) == ["torch.cuda"]
+    random_states.reseed(then, Chunks(tmp_path))
+    assert seeds == [7]
 
 
 def test_a_cell_that_is_run_again_after_going_back_draws_the_same_numbers(cells):

@@ -126,8 +126,8 @@ def set_random_states(states: list[list[int]]) -> None:
     """Give the generators of the devices that are still there their states."""
     torch = sys.modules["torch"]
     if not states:
-        # `torch.manual_seed` seeds CUDA too, but only when that is first used. This call waits in the same way.
-        if not torch.cuda.is_initialized() and torch.cuda.device_count():
+        # `torch.manual_seed` seeds CUDA too, but only when that is first used. Until then, this call waits too.
+        if torch.cuda.device_count():
             torch.cuda.manual_seed_all(torch.initial_seed())
     elif torch.cuda.is_available():
         torch.cuda.init()  # Until then the states would only be queued, and the next save would miss them.
