@@ -86,6 +86,7 @@ class ContextRelay:
         self._folder = private_dir(scratch / "imports")
         self._socket = scratch / RELAY_SOCKET
         self._owned, self._ask = owned, ask
+        self._is_new = has_journal  # The first release's supervisor has no journal, and does not number contexts.
         self._base = dict(os.environ)
         self._known: dict[tuple[str, str], dict[str, Any]] = {}
         journal = relay.NodeRelay(ask if has_journal else relay.no_journal, lambda pid: ProcessId.of(pid) is not None)
@@ -95,6 +96,8 @@ class ContextRelay:
     def _for_worker(self, job_id: str | None, pid: int, env: dict[str, str]) -> dict[str, Any]:
         number = env.get(NUMBER_VARIABLE, "")
         self._fetch(job_id or "", number)
+        if job_id and self._is_new and (job_id, number) not in self._known:  # Ray will start another worker.
+            raise RayNotebookError("The supervisor did not say which folder and variables this worker should have.")
         context = self._known.get((job_id or "", number)) or self._known.get((job_id or "", LATEST), {})
         if context.get("env"):
             theirs = {name: value for name, value in context["env"].items() if name not in self._owned}
@@ -108,19 +111,13 @@ class ContextRelay:
         return {"cwd": context.get("cwd") or os.curdir, "env": env, "setup_script": engine.setup_script()}
 
     def _fetch(self, job_id: str, number: str = LATEST) -> dict[str, Any]:
-        # While the supervisor does not answer, the last known context is used.
+        # While the supervisor does not answer, a context that was fetched earlier is used.
         with logged(_log, "fetching a driver's context", RayNotebookError, OSError):
             if re.fullmatch("[0-9a-f]+", job_id):
-                context = self._ask_for_context(job_id, number)
+                context = self._ask("context", job_id=job_id, **({"number": number} if number and self._is_new else {}))
                 imports = context["imports"]
                 if imports and imports != self._known.get((job_id, LATEST), {}).get("imports"):
                     modules = {name: file for name, file in imports["modules"].items() if os.path.exists(file)}
                     write_json(self._folder / job_id, {**imports, "modules": modules})
                 self._known[job_id, number] = self._known[job_id, LATEST] = context
         return {}
-
-    def _ask_for_context(self, job_id: str, number: str) -> dict[str, Any]:
-        if number:
-            with logged(_log, "fetching a numbered context, which the first release lacks", RayNotebookError):
-                return self._ask("context", job_id=job_id, number=number)
-        return self._ask("context", job_id=job_id)

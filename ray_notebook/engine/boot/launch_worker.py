@@ -26,7 +26,8 @@ def ask_head(op: str, **params: object) -> dict[str, Any]:
         connection.settimeout(30)
         connection.connect(os.environ["RAY_NOTEBOOK_HEAD_SOCKET"])
         connection.sendall(json.dumps({"op": op, "params": params}).encode() + b"\n")
-        return dict(json.loads(connection.makefile("rb").readline())["result"])
+        reply = json.loads(connection.makefile("rb").readline())
+    return dict(reply["result"]) if "result" in reply else sys.exit(f"ray-notebook: {reply['error']}")
 
 
 def context_number(arguments: list[str]) -> dict[str, str]:
