@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ray_notebook.batch import cancel_leftovers
 from ray_notebook.batch.options import JobOptions
-from ray_notebook.batch.schedulers import script
+from ray_notebook.batch.schedulers import registry, script
 from ray_notebook.batch.schedulers.base import JobStatus, SchedulerDown
 from ray_notebook.batch.schedulers.registry import resolve_options
 from ray_notebook.batch.schedulers.script import BatchJobSpec, JobExit
@@ -94,6 +94,19 @@ def test_a_job_that_cannot_serve_is_replaced_and_never_runs_beside_the_next(tria
     second = trial.running(WAIT + " " * (change == "command"), runs=2)
     assert len(trial.live()) == 1 and trial.live() != old
     assert trial.finish(second).failure is None
+
+
+def test_a_job_at_another_site_of_the_same_scheduler_is_cancelled_there(trial, monkeypatch):
+    monkeypatch.setattr(registry.find("local"), "site_variables", ("CELL",))
+    cancelled, cancel = [], job_owners.cancel
+    monkeypatch.setattr(job_owners, "cancel", lambda owners: cancelled.extend(owners) or cancel(cancelled))
+    trial.env["CELL"] = "first"
+    trial.running()
+    trial.env["CELL"] = "second"
+    second = trial.running(runs=2)
+    assert [owner.site["CELL"] for owner in cancelled] == ["first"]
+    assert trial.finish(second).failure is None
+    monkeypatch.setattr(job_owners, "cancel", cancel)
 
 
 def test_a_failure_gives_the_logs_tail_and_counts_once(trial):

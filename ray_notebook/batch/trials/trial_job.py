@@ -127,8 +127,13 @@ class TrialJob:
         return job_exit.succeeded or (own_fault and record.state == "wanted")
 
     def _is_adoptable(self, record: TrialJobRecord) -> bool:
-        wanted = ("wanted", self._backend, str(self._trial), trial_files.digest(self._template.command))
-        return (record.state, record.backend, record.folder, record.command) == wanted
+        wanted = ("wanted", str(self._trial), trial_files.digest(self._template.command))
+        return (record.state, record.folder, record.command) == wanted and self._is_at_our_site(record)
+
+    def _is_at_our_site(self, record: TrialJobRecord) -> bool:
+        """Return whether the job went to the scheduler that this trial asks, and not to another cluster or cell."""
+        names = registry.find(self._backend).site_variables
+        return record.backend == self._backend and all(record.site.get(n) == self._site.get(n) for n in names)
 
     def _find_again(self) -> None:
         assert self._record is not None
@@ -147,7 +152,7 @@ class TrialJob:
         assert self._record is not None
         if self._record.state == "wanted":
             self._record = trial_files.mark_unwanted(self._trial, self._record)
-        if self._record.backend != self._backend:
+        if not self._is_at_our_site(self._record):
             job_owners.cancel([self._record.owner()])
         elif (answer := self._answer()) is None:
             return
