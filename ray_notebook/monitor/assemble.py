@@ -9,12 +9,11 @@ from ray_notebook.monitor.findings.room import library_noun
 from ray_notebook.monitor.labels import label_of
 from ray_notebook.monitor.observation import NodeState, Observation, Request, as_written, is_internal
 from ray_notebook.monitor.row_order import some_of_each
-from ray_notebook.monitor.snapshot import Demand, Gpu, Node, Resource, Snapshot, Tasks
+from ray_notebook.monitor.snapshot import MAX_BUNDLES, Demand, Gpu, Node, Resource, Snapshot, Tasks
 
 _MAX_NODES = 100
 _MAX_DEAD_NODES = 10
 _MAX_ROWS = 20
-_MAX_BUNDLES = 32
 _MAX_RUNS = 10
 
 
@@ -55,7 +54,7 @@ def with_ray(snapshot: Snapshot, observation: Observation, tasks: Tasks) -> Snap
             for request in observation.requests[:_MAX_ROWS]
         ),
         placement_groups=tuple(
-            replace(group, bundles=group.bundles[:_MAX_BUNDLES], label=library_noun(group, observation))
+            replace(group, bundles=group.bundles[:MAX_BUNDLES], label=library_noun(group, observation))
             for group in groups
         ),
         experiments=experiments.from_bulletins(observation.bulletins.get("experiment", ())),

@@ -28,7 +28,6 @@ class Pace(JsonData):
     ax: bool = False
     refused_at: int | None = None
     suggest_s: float = 0.0
-    trial_s: float = 0.0
     reuse: bool = False
     bundles: tuple[Amounts, ...] = ()
     strategy: str = "PACK"

@@ -19,6 +19,9 @@ SCHEMA = 1
 ClusterState = Literal["starting", "running", "restarting", "stopped", "failed"]
 Severity = Literal["info", "warning", "error"]
 
+MAX_BUNDLES = 32
+"""A snapshot lists only this many of a placement group's bundles."""
+
 
 @dataclass(frozen=True)
 class Resource(JsonData):

@@ -251,7 +251,6 @@ class ExperimentHooks:
             ax=learner_state.is_ax(self._searcher),
             refused_at=search.refused_at if search else None,
             suggest_s=search.suggest_s if search else 0,
-            trial_s=self._trial_s(),
             reuse=bool(tune_config.reuse_actors),
             bundles=tuple(self._request.bundles) if self._uniform else (),
             strategy=self._request.strategy,

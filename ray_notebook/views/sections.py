@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from ray_notebook.host.units import format_duration, format_size, plural
 from ray_notebook.monitor import words
-from ray_notebook.monitor.labels import group_label, shown_name
+from ray_notebook.monitor.labels import TRAIN_WORKER, group_label, shown_name
 from ray_notebook.monitor.observation import is_internal
-from ray_notebook.monitor.snapshot import NotebookInfo, Snapshot
+from ray_notebook.monitor.snapshot import MAX_BUNDLES, NotebookInfo, Snapshot
 from ray_notebook.views import panels, train
 from ray_notebook.views import workers as phrases
 from ray_notebook.views.figures import measure
@@ -137,13 +137,13 @@ def placement_groups(snapshot: Snapshot) -> Table:
     """Return the table of placement groups, without those of Train runs and of running experiments' trials."""
     groups: dict[tuple[str, str], Counter[str]] = {}
     tuning = {it.job_id for it in snapshot.experiments if it.state == "running" and it.job_id}
-    training = [(run.job_id, (run.resources,) * run.num_workers) for run in snapshot.train_runs if run.is_active]
     for group in snapshot.placement_groups:
         by_library = group.name is None or group_label(group.name)
-        if by_library and (group.job_id in tuning or (group.job_id, group.bundles) in training):
+        if by_library and (group.job_id in tuning or group.label == TRAIN_WORKER):
             continue
         shapes = Counter(words.amounts(bundle) for bundle in group.bundles)
         bundles = words.listing([f"{count} x {shape}" for shape, count in shapes.items()], most=2)
+        bundles += " or more" * (len(group.bundles) == MAX_BUNDLES)
         name = group_label(group.name) or group.name or group.strategy
         groups.setdefault((name, bundles), Counter())[group.state] += 1
     rows: list[tuple[str | int, ...]] = [(*key, n["placed"], n["waiting"]) for key, n in groups.items()]

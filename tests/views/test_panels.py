@@ -134,9 +134,10 @@ def test_tunes_own_actors_tasks_and_groups_give_way_to_the_panel():
 
 def test_a_train_runs_own_placement_group_gives_way_to_the_panel():
     run = train_run(job_id="02")
-    own = PlacementGroup("a", "placed", "PACK", (run.resources,) * 2, job_id="02")
-    said = text.render(replace(cluster(run), placement_groups=(own, replace(own, strategy="SPREAD", bundles=()))))
-    assert "SPREAD" in said and "PACK" not in said
+    own = PlacementGroup("a", "placed", "PACK", (run.resources,) * 2, job_id="02", label="Train worker")
+    other = replace(own, strategy="SPREAD", bundles=({"CPU": 1},) * 32, label=None)
+    said = text.render(replace(cluster(run), placement_groups=(own, other)))
+    assert "SPREAD" in said and "32 x 1 CPU or more" in said and "PACK" not in said
 
 
 def test_the_best_result_is_drawn_against_time_and_a_far_first_one_flattens_nothing():

@@ -9,6 +9,9 @@ import { Section } from './section';
 
 type Group = Snapshot['placement_groups'][number];
 
+/** A snapshot lists only this many of a group's bundles. */
+const MAX_BUNDLES = 32;
+
 /** A group that Tune or Train made has no button, since it ends with its trial or run. */
 export function GroupRow({ cluster, model, actions, group }: ClusterProps & { group: Group }) {
   const { id, name, label, state, strategy, bundles, job_id } = group;
@@ -16,13 +19,14 @@ export function GroupRow({ cluster, model, actions, group }: ClusterProps & { gr
   const owners = [...cluster.notebooks, ...cluster.jobs];
   const isWaiting = state === 'waiting';
   const shapes = [...new Set(bundles.map(amounts))].join(' or ');
+  const count = `${bundles.length === MAX_BUNDLES ? 'at least ' : ''}${plural(bundles.length, 'bundle')}`;
   return (
     <Row
       tone={!isWaiting ? 'good' : label ? 'quiet' : 'warning'}
       title={title}
       kind={isWaiting && !label ? 'placement group' : undefined}
       detail={details(
-        `${isWaiting ? 'Needs' : 'Holds'} ${plural(bundles.length, 'bundle')} of ${shapes}`,
+        `${isWaiting ? 'Needs' : 'Holds'} ${count} of ${shapes}`,
         !label && strategy,
         owners.length > 1 && owners.find(owner => job_id && owner.job_id === job_id)?.name,
       )}
