@@ -130,7 +130,8 @@ DROPS = "class A:\n def __getstate__(self): return {{k: v for k, v in vars(self)
         ("import threading\nclass A: pass\na = A(); a.n = 1; a.guard = threading.Lock()", "without `a.guard`"),
     ],
 )
-def test_what_will_differ_is_named_beforehand_and_once(cells, cell, words):
+def test_what_will_differ_is_named_beforehand_and_once(cells, cell, words, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "/lib/site-packages/trial.py", raising=False)
     caveats = cells.run(cell).caveats()
     assert caveats.keys() == {"a"} and words in caveats["a"]
     assert sum(words in notice for notice in cells.checkpointer.notices()) == 1
@@ -216,7 +217,7 @@ def test_an_imported_value_keeps_a_function_that_replaced_one_of_the_same_name(c
 def test_the_digest_of_closures_ends_where_they_lead_back_to_their_set_and_leaves_out_passwords():
     def handlers(password, count):
         found = set()
-        found |= {lambda: (found, password), lambda token=password: (found, count, token)}
+        found |= {lambda: (found, password), lambda secret=password: (found, count, secret)}
         return found
 
     first, other_password, other_count = (handlers(*each) for each in [("a" * 9, 1), ("b" * 9, 1), ("a" * 9, 2)])

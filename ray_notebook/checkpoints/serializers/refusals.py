@@ -154,6 +154,8 @@ def _frees_a_copy(target: object, function: object) -> bool:
 
 def is_installed(module: str) -> bool:
     """Say whether a loaded module is part of an installed library, rather than of Python or of the user's own code."""
+    if module == "__main__":  # A cell's. In a trial load, the module of that name is our own, installed program.
+        return False
     attributes = getattr(sys.modules.get(module.partition(".")[0]), "__dict__", {})
     return "-packages" in str(attributes.get("__file__") or attributes.get("__path__"))
 
