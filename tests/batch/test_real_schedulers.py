@@ -16,12 +16,12 @@ site, grid_engine, slurm, rig = schedulers.site, schedulers.grid_engine, schedul
 
 LISTEN = ("--listen", schedulers.INTERFACE, "--num-cpus", "0", "--object-store-memory", "100MB")
 QUICK = ("--poll-interval", "0.5")
-# Runs each line that it is sent, and answers with the value.
+# Runs each line that it is sent, and answers with the value. It writes once, since Ray's threads print there too.
 DRIVER = """
 import json, os, socket, sys, time, ray, ray_notebook
 ray_notebook.start(quiet=True, no_state=True)
 for line in sys.stdin:
-    print("=", json.dumps(eval(line)), flush=True)
+    os.write(1, b"\\n= " + json.dumps(eval(line)).encode() + b"\\n")
 """
 DEATHS = "[n['DeathReasonMessage'] for n in ray.nodes() if n['NodeID'] == {!r} and not n['Alive']]"
 
