@@ -36,6 +36,13 @@ def random_states(modules: Collection[str] = MODULES) -> dict[str, Any]:
     return states
 
 
+def cuda_states() -> list[list[int]] | None:
+    """Return the states of CUDA's generators, or None if they cannot be read."""
+    with logged(_log, "reading CUDA's random state"):
+        return None if health.lasting_error() else torch_memory.random_states()
+    return None
+
+
 def describe(
     states: dict[str, Any], cuda: list[list[int]] | None, earlier: dict[str, Any], chunks: Chunks
 ) -> dict[str, Any]:
@@ -66,9 +73,8 @@ def changed_since(environment: dict[str, Any], chunks: Chunks) -> list[str]:
     """Return the modules whose global random generators no longer have their saved states."""
     stored = _stored_states(environment, chunks)
     now = random_states([name for name in MODULES if name in stored])
-    if CUDA in stored and not health.lasting_error():
-        with logged(_log, "reading CUDA's random state"):
-            now[CUDA] = torch_memory.random_states()
+    if CUDA in stored and (cuda := cuda_states()) is not None:
+        now[CUDA] = cuda
     return [name for name, state in now.items() if pickle.dumps(state) != stored[name]]
 
 

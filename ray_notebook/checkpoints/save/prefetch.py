@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ray_notebook.checkpoints import cell_names, running_work
+from ray_notebook.checkpoints import cell_names, random_states, running_work
 from ray_notebook.checkpoints.cell_names import EVERYTHING
-from ray_notebook.checkpoints.devices import copier, health, torch_memory
+from ray_notebook.checkpoints.devices import copier, torch_memory
 from ray_notebook.checkpoints.devices.copier import Destination, DeviceCopies
 from ray_notebook.checkpoints.save.pending_refs import PendingRefs
 from ray_notebook.checkpoints.save.variables import Variables
@@ -95,7 +95,7 @@ class Prefetcher:
             for name in prefetched.on_gpu:  # Until the writer has told which are linked, all may be.
                 self.read_on_gpu[name] = self.read_on_gpu.get(name, set()) | prefetched.on_gpu
             prefetched.gpu = copier.copy_changes(memories, destination)
-            prefetched.cuda_random = _cuda_random_states()
+            prefetched.cuda_random = random_states.cuda_states()
         work = None if self._for_others else running_work.current()
         if any(parts.refs or parts.handles for parts in found.values()):
             try:
@@ -239,12 +239,6 @@ def globals_used(parts: Parts, namespace: dict[str, Any]) -> set[str]:
     codes = [function.__code__ for function in parts.functions if function.__globals__ is namespace]
     names = {name for code in (*codes, *parts.generator_code) for name in cell_names.names_used(code)}
     return names | {EVERYTHING} if parts.holds_namespace else names
-
-
-def _cuda_random_states() -> list[list[int]] | None:
-    with logged(_log, "reading CUDA's random state"):
-        return None if health.lasting_error() else torch_memory.random_states()
-    return None
 
 
 def _wait_for_jax(jax_arrays: list[Any]) -> None:
