@@ -19,10 +19,11 @@ def _measure(pids: list[int]) -> dict[str, Any]:
     """Return the CPU, memory and GPU memory of each process that is alive, by pid."""
     before, began = usage.cpu_seconds(pids), time.monotonic()
     on_gpu: Counter[int] = Counter()
+    names = {pid: usage.title(pid) for pid in pids}
     with contextlib.closing(gpus.GpuSampler(_gpus())) as sampler:
         for sample in sampler.sample(_GPU_WAIT_S):
             sizes = sample.processes or {}
-            here = _gpu_pids[sample.gpu.uuid].translate(sizes, sample.minor, dict.fromkeys(pids, "worker"))
+            here = _gpu_pids[sample.gpu.uuid].translate(sizes, sample.minor, names)
             on_gpu.update({pid: sizes[listed] or 0 for listed, pid in here.items()})
     time.sleep(max(began + _CPU_WINDOW_S - time.monotonic(), 0))
     after, elapsed_s = usage.cpu_seconds(before), time.monotonic() - began
