@@ -20,7 +20,7 @@ from ray_notebook.engine.store_socket import StoreSocket
 from ray_notebook.errors import RayNotebookError
 from ray_notebook.host.exits import ExitWatch, wait_for_exit
 from ray_notebook.host.patches import Patches
-from ray_notebook.host.stack_agent import stack_from, without_collection
+from ray_notebook.host.stack_agent import of_other_threads, stack_from
 
 # Not SIGINT: Tune and others catch that and carry on calling Ray.
 _SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
@@ -126,7 +126,7 @@ def _wait_until_out_of_ray() -> None:
     deadline = time.monotonic() + _LEAVE_S
     signalled_at = 0.0
     while time.monotonic() < deadline:
-        frames = without_collection(sys._current_frames)
+        frames = of_other_threads(sys._current_frames)
         if main.ident is not None and _inside_ray(frames.get(main.ident)):
             if time.monotonic() - signalled_at > 1.5 and callable(signal.getsignal(_SIGNAL)):
                 signalled_at = time.monotonic()

@@ -20,7 +20,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CoroutineType, FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ray_notebook.host import stack_memory
 from ray_notebook.host.stack_memory import RawFrame
@@ -103,18 +103,19 @@ def without_collection(read: Callable[[], _T]) -> _T:
 
     Python 3.11 may collect garbage in the middle of such a call. That can deadlock, as in
     https://github.com/python/cpython/issues/106883, or let the other thread free the frame, which crashes the process.
+
+    The result must not be put in a variable here. It may contain this very frame, and that cycle would keep the other
+    threads' variables alive until the next collection. A caller that keeps the result uses `of_other_threads`.
     """
     if sys.version_info < (3, 12) and gc.isenabled():
         # No other thread runs between the steps of one `map`, so none sees the collector off.
         steps: tuple[Callable[[], Any], ...] = (gc.disable, read, gc.enable)
         try:
-            found: _T = list(map(operator.call, steps))[1]
+            return cast(_T, list(map(operator.call, steps))[1])
         except BaseException:  # An audit hook may refuse the call.
             gc.enable()
             raise
-    else:
-        found = read()
-    return found
+    return read()
 
 
 def stack_from(frame: FrameType | None) -> Iterator[FrameType]:

@@ -68,9 +68,9 @@ def open_own() -> tuple[int, Layout] | None:
     except OSError:
         return None
     with contextlib.suppress(AttributeError, *_UNREADABLE):
-        layout, here = _measure(memory), sys._getframe()
-        found, line = StackReader(memory, layout).read(), here.f_lineno
-        if (here.f_code.co_filename, line, here.f_code.co_qualname) in found.get(threading.get_ident(), ()):
+        layout, code = _measure(memory), sys._getframe().f_code
+        found, line = StackReader(memory, layout).read(), sys._getframe().f_lineno
+        if (code.co_filename, line, code.co_qualname) in found.get(threading.get_ident(), ()):
             return memory, layout
     os.close(memory)
     return None

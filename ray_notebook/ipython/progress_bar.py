@@ -46,6 +46,7 @@ class ProgressBar:
             self._looks = 0
         elif cell_stack.waits_for_ray(frames):
             self._looks += 1
+        del frames  # They hold the variables of the cell's functions, and `read_progress` can take a while.
         progress = None
         if self._looks >= _LOOKS_BEFORE_SHOWING and hosts.kind(self._shell) in ("notebook", "colab"):
             # A cell often waits for the tasks that an earlier cell submitted.

@@ -109,3 +109,25 @@ def step(number):
     wait_for(lambda: any(f": {words}" in text for text in kernel.so_far(second).progress), what="the second bar")
     (shared.work / "bar-seen").touch()
     assert kernel.result(second).progress[-1] == ""
+
+
+def test_a_function_that_waited_under_the_bar_frees_its_variables_without_a_collection(shared):
+    notebook = shared.kernel()
+    notebook.run("""
+import gc, os, ray, time, weakref
+
+@ray.remote
+def held():
+    while not os.path.exists("let-go"):
+        time.sleep(0.05)
+
+def work():
+    local = set()
+    ray.get(held.remote())
+    return weakref.ref(local)
+""")
+    request = notebook.send("gc.set_threshold(0); local = work()")
+    wait_for(lambda: notebook.so_far(request).progress)
+    (notebook.cwd / "let-go").touch()
+    assert not notebook.result(request).error
+    wait_for(lambda: notebook.value("local() is None"))
