@@ -161,6 +161,9 @@ def test_a_greedy_cell_gets_an_error_and_one_that_fits_does_not(capped_kernel):
 
     result = kernel.run("rows = []\nwhile True: rows.append(str(len(rows)) * 100)", check=False)
     assert result.error.startswith(STOPPED) and result.stderr.count("To free that, run: del rows\n") == 1
+    # Python 3.11 has no line for the jump that ends this loop, and IPython cannot show an error that is raised there.
+    result = kernel.run("rows = []\nfor n in range(1, 10**9):\n if n: rows += [f'{n:1000}']", check=False)
+    assert result.error.startswith(STOPPED) and "Unexpected exception" not in result.stdout
     kernel.run("del rows; precious.append(2)")
 
     result = kernel.run("precious.append('half done'); f()", check=False)

@@ -21,6 +21,8 @@ from jupyter_client.manager import KernelManager
 from support.waiting import wait_for
 
 _ANSI = re.compile(r"\x1b\[[0-9;]*m")
+_PLAIN_TRACEBACK = "Unexpected exception formatting exception"
+_FIRST_ERROR = re.compile(r"line None, in .*\n(?: .*\n)*([\w.]+):? ?(.*)")
 # Jupyter picks ports that the system may give to one of Ray's sockets before the kernel has bound them. These lie
 # between the ports of Ray's workers and those that the system gives out, and each test process has its own share.
 _PORTS = itertools.cycle(range(20_000 + os.getpid() % 31, 32_000, 31))
@@ -172,4 +174,8 @@ class Kernel:
             result.traceback = _ANSI.sub("", "\n".join(content["traceback"]))
         elif kind == "status" and content["execution_state"] == "idle":
             entry[1] = True
+            # An interrupt can land on an instruction that has no line. IPython then prints the traceback as text, and
+            # sends no error message.
+            if fallback := _PLAIN_TRACEBACK in result.stdout and _FIRST_ERROR.search(result.stderr):
+                result.error, result.traceback = f"{fallback[1]}: {fallback[2]}", result.stderr
         return True

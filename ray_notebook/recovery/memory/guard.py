@@ -142,7 +142,8 @@ class MemoryGuard(KernelService):
             self._readings = self._readings or [rules.before_growth(reading, self._size_at_start)]
             if rules.must_stop([*self._readings, reading]):
                 frames = safe_frames(frame, self.kernel.shell.user_global_ns)
-                if not frames or frames[0] is not frame:
+                # IPython cannot show an error from an instruction that has no line, such as some jumps in Python 3.11.
+                if not frames or frames[0] is not frame or frame.f_lineno is None:
                     self._call.repeat_in(frames)
                     return None
                 reading = self._read_without_copies(memory)

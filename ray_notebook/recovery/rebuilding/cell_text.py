@@ -45,7 +45,8 @@ def failed_lines(error: BaseException | None, namespace: dict[str, Any]) -> list
     """Return the line at which the cell raised, followed by the line inside each magic such as `%%time`."""
     if error is None:
         return []
-    frames = walk_tb(error.__traceback__)
+    # An interrupt can land on an instruction that has no line.
+    frames = ((frame, line or 0) for frame, line in walk_tb(error.__traceback__))
     return [line for frame, line in frames if frame.f_globals is namespace and frame.f_code.co_name[0] == "<"] or [0]
 
 

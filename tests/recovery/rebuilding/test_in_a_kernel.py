@@ -114,3 +114,15 @@ def test_a_pool_whose_actors_have_ended_is_mended_after_two_restarts(kernel):
     assert "Rebuilt: actors, one, pool." in kernel.run("%ray_state rebuild").text
     assert kernel.value(f"{add}, ray.get([actors[0].add.remote(0), one.add.remote(0)])") == [[1], [1, 5]]
     assert "Nothing needs" in kernel.run("%ray_state rebuild").text
+
+
+def test_a_cell_is_recorded_when_an_interrupt_lands_where_python_has_no_line(kernel):
+    keep(kernel)
+    kernel.run("import itertools, os, signal, sqlite3, threading")
+    interrupt = "threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()"
+    loop = "for n in itertools.count():\n    if n < 0:\n        n = 0"
+    result = kernel.run(f"con = sqlite3.connect(':memory:')\n{interrupt}\n{loop}", check=False)
+    assert result.error.startswith("KeyboardInterrupt") and "note the statements" not in result.text
+    kernel.run("%ray_state save")
+    kernel.kill()
+    assert "made it with `con = sqlite3.connect(':memory:')`" in keep(kernel)
