@@ -68,11 +68,14 @@ def _closing_brace(line: str, start: int) -> int:
 
 
 def _evaluate(expression: str, namespace: Mapping[str, Any]) -> str:
+    scope = {**_JSON_NAMES, **namespace}
     try:
-        value = eval(expression.strip(), {**_JSON_NAMES, **namespace})
+        value = eval(expression.strip(), scope)
         return json.dumps(dict(value), default=str) if isinstance(value, Mapping) else str(value)
     except Exception as error:
         raise RayNotebookError(
             f"Cannot fill in {expression!r}: {type(error).__name__}: {error}. "
             "To pass it as plain text, put it in single quotes."
         ) from None
+    finally:
+        scope.clear()  # IPython keeps the last error's frames, which would keep every variable alive.

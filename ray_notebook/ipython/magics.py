@@ -1,5 +1,6 @@
 """Registers the magics. Each loads its command on first use, so that `%load_ext` costs next to nothing."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,8 @@ def _magic(shell: Any, verb: str, summary: str) -> Callable[..., None]:
         require_supported()
         from ray_notebook.ipython.run_magic import run
 
-        run(shell, verb, line, cell, {**shell.user_ns, **(local_ns or {})})
+        # A copy would keep every variable alive during a restore, and afterwards in the traceback of an error.
+        run(shell, verb, line, cell, ChainMap(local_ns or {}, shell.user_ns))
 
     magic.__name__ = magic.__qualname__ = f"ray_{verb}"
     magic.__doc__ = (

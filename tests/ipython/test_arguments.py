@@ -61,3 +61,11 @@ def test_quoted_text_and_variables_stay_text(words):
 def test_any_line_gives_words_or_our_error(line):
     with contextlib.suppress(RayNotebookError):
         assert all(isinstance(word, str) for word in split(line, NAMESPACE))
+
+
+@pytest.mark.parametrize("line", ["%ray_state --no-such-option", "%ray_state save --as {1 / 0}"])
+def test_a_magic_that_failed_keeps_no_deleted_variable_alive(kernel, line):
+    kernel.run("%load_ext ray_notebook\nimport weakref\nlarge = set()\nseen = weakref.ref(large)")
+    assert kernel.run(line, check=False).error
+    kernel.run("del large")
+    assert kernel.value("seen() is None")
