@@ -4,6 +4,7 @@ import pytest
 
 from support.keeping import keep
 from support.libraries import VARIABLES, library_python
+from support.waiting import wait_for
 
 
 def stored_text(home):
@@ -118,10 +119,12 @@ def test_a_pool_whose_actors_have_ended_is_mended_after_two_restarts(kernel):
 
 def test_a_cell_is_recorded_when_an_interrupt_lands_where_python_has_no_line(kernel):
     keep(kernel)
-    kernel.run("import itertools, os, signal, sqlite3, threading")
-    interrupt = "threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()"
-    loop = "for n in itertools.count():\n    if n < 0:\n        n = 0"
-    result = kernel.run(f"con = sqlite3.connect(':memory:')\n{interrupt}\n{loop}", check=False)
+    kernel.run("import itertools, sqlite3")
+    loop = "for n in itertools.count():\n    if n == 0:\n        print('looping', flush=True)"
+    request = kernel.send(f"con = sqlite3.connect(':memory:')\n{loop}")
+    wait_for(lambda: "looping" in kernel.so_far(request).stdout)
+    kernel.interrupt()
+    result = kernel.result(request)
     assert result.error.startswith("KeyboardInterrupt") and "note the statements" not in result.text
     kernel.run("%ray_state save")
     kernel.kill()
